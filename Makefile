@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install serve test test-slow lint links bench
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[test]'
+	touch $@
+
+serve: install
+	exec $(BIN)/dsv4 serve
+
+test: install
+	$(BIN)/pytest
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=.links $(BIN)/mypy -p dsv4
+	MYPYPATH=.links $(BIN)/mypy benchmarks
+
+# The four folders as the package `dsv4`: for mypy, and for PYTHONPATH where nothing can be installed.
+links:
+	mkdir -p .links/dsv4
+	for folder in cluster worker model kernels; do ln -sfn ../../$$folder .links/dsv4/$$folder; done
+
+bench: install
+	$(BIN)/python benchmarks/beside_transformers.py

@@ -1,0 +1,1 @@
+"""Every op as Triton kernels."""

@@ -1,0 +1,141 @@
+"""What the ops take besides bare tensors. Every tensor is contiguous."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from dsv4.kernels.rows import RowStore
+
+FP8_BLOCK = 128
+FP4_GROUP = 32
+PAD = -1
+"""The slot, token ID and expert of a pad row, and an unused place among the indexer's picks."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix [N, K] as it lies in memory, or a stack of them [E, N, K].
+
+    | kind  | data                                      | scale                          |
+    | dense | float32 or bfloat16                       | None                           |
+    | FP8   | float8_e4m3fn                             | float32 [⌈N/128⌉, ⌈K/128⌉]     |
+    | FP4   | uint8 [N, K/2], even column in low nibble | uint8 E8M0 exponents [N, K/32] |
+    """
+
+    data: Tensor
+    scale: Tensor | None = None
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.data.dtype == torch.uint8
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def cols(self) -> int:
+        return self.data.shape[-1] * (2 if self.is_fp4 else 1)
+
+    def __getitem__(self, expert: int) -> Weight:
+        return Weight(self.data[expert], None if self.scale is None else self.scale[expert])
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm."""
+
+    weight: Tensor  # float32 [dim]
+    eps: float
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A hyper-connection's float32 parameters. M is (2 + S) * S for S streams, or S for the head's."""
+
+    fn: Tensor  # [M, S * D]
+    base: Tensor  # [M]
+    scale: Tensor  # [3], or [1] for the head's
+    eps: float
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One rank's routed experts: `first` and those after it."""
+
+    w1: Weight  # [E, I, D]
+    w3: Weight  # [E, I, D]
+    w2: Weight  # [E, D, I]
+    first: int
+    limit: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where each row of a step stands, as int32 [T]. A sequence's rows are adjacent and in order.
+
+    A pad row has slot PAD and zeros elsewhere. It stores nothing, and its outputs are finite.
+    """
+
+    slot: Tensor  # the sequence's line in the block tables and running states
+    position: Tensor
+    start: Tensor  # position of the sequence's first row in this step
+    end: Tensor  # position after its last one
+    window_from: Tensor  # the window holds nothing before this position
+    store_from: Tensor  # history before this position is shared, and is not written
+
+    def __len__(self) -> int:
+        return len(self.slot)
+
+    def __getitem__(self, rows: slice | Tensor) -> Batch:
+        return Batch(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+@dataclass(frozen=True)
+class Paged:
+    """Sequences' rows in a store: a destination of writes, and a source of reads.
+
+    Row j of a sequence stands for its tokens [j * ratio, (j + 1) * ratio).
+    """
+
+    store: RowStore
+    table: Tensor  # int32 [slots, blocks]; entries that a sequence does not hold are arbitrary
+    stride: int  # tokens per block
+    ratio: int  # tokens per row
+    base: int = 0  # the store's row at which block 0 begins
+
+    @property
+    def block_rows(self) -> int:
+        return self.stride // self.ratio
+
+    def locate(self, slot: Tensor | int, row: Tensor) -> Tensor:
+        """The store's int64 locations of sequences' rows."""
+        block = self.table[slot, row // self.block_rows].long()
+        return self.base + block * self.block_rows + row % self.block_rows
+
+
+@dataclass(frozen=True)
+class OverlapState:
+    """What a C4 compressor keeps of earlier steps: raw float32 values [0] and scores [1], without `ape`.
+
+    The group before a window block's first lies in the previous block's `resume`, so that a
+    sequence can start there from a cache hit. Any other earlier token lies in `recent`.
+    """
+
+    recent: Tensor  # [slots, ring, 2, 2 * dim]; token p at p % ring, ring >= 8
+    resume: Tensor  # [window blocks, 4, 2, dim]; the first half of the channels of a block's last 4 tokens
+    window: Paged
+
+
+@dataclass(frozen=True)
+class OnlineState:
+    """A C128 compressor's open group as a running softmax. It is arbitrary at a multiple of 128."""
+
+    running: Tensor  # float32 [slots, 3, dim]: maximum, normaliser, mean
+
+
+CompressorState = OverlapState | OnlineState

@@ -1,0 +1,1 @@
+"""DeepSeek-V4: its config, checkpoints, caches and layers."""

@@ -1,0 +1,1 @@
+"""One rank's engine: scheduler, prefix cache, step runner, graphs, collectives and sampling."""
