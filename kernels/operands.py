@@ -1,8 +1,8 @@
-"""What the ops take besides bare tensors. Every tensor is contiguous."""
+"""What the ops take besides bare tensors. Tensors are contiguous, unless a class says otherwise."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -64,11 +64,41 @@ class Mixer:
 
 
 @dataclass(frozen=True)
+class Residual:
+    """The residual streams, with a sublayer's output still to be mixed in.
+
+    Stream j is post_j * y + Σ_i comb_ij * streams_i.
+    """
+
+    streams: Tensor  # [T, S, D]
+    y: Tensor  # [T, D]
+    post: Tensor  # float32 [T, S]
+    comb: Tensor  # float32 [T, S, S]
+
+
+@dataclass(frozen=True)
+class Routed:
+    """Rows with their experts, packed so that one collective moves them. The parts are strided views."""
+
+    packet: Tensor  # uint8 [T, bytes]: x, weights, experts, then arbitrary bytes up to a multiple of 16
+    x: Tensor  # [T, D]
+    weights: Tensor  # float32 [T, k]
+    experts: Tensor  # int32 [T, k]
+
+    @classmethod
+    def empty(cls, rows: int, like: Tensor, count: int) -> Routed:
+        """Room for `rows` rows of the width, dtype and device of `like`, with `count` experts each."""
+        width = like.shape[1] * like.element_size()
+        packet = like.new_empty(rows, -(-(width + 8 * count) // 16) * 16, dtype=torch.uint8)
+        x, weights, experts = packet[:, : width + 8 * count].split([width, 4 * count, 4 * count], 1)
+        return cls(packet, x.view(like.dtype), weights.view(torch.float32), experts.view(torch.int32))
+
+
+@dataclass(frozen=True)
 class Experts:
     """One rank's routed experts: `first` and those after it."""
 
-    w1: Weight  # [E, I, D]
-    w3: Weight  # [E, I, D]
+    w13: Weight  # [E, 2 * I, D]: w1, then w3
     w2: Weight  # [E, D, I]
     first: int
     limit: float
@@ -87,12 +117,15 @@ class Batch:
     end: Tensor  # position after its last one
     window_from: Tensor  # the window holds nothing before this position
     store_from: Tensor  # history before this position is shared, and is not written
+    decode: bool = False  # a promise that no sequence has more than one row
 
     def __len__(self) -> int:
         return len(self.slot)
 
     def __getitem__(self, rows: slice | Tensor) -> Batch:
-        return Batch(*(getattr(self, field.name)[rows] for field in fields(self)))
+        columns = (self.slot, self.position, self.start, self.end, self.window_from, self.store_from)
+        slot, position, start, end, window_from, store_from = (column[rows] for column in columns)
+        return Batch(slot, position, start, end, window_from, store_from, self.decode)
 
 
 @dataclass(frozen=True)

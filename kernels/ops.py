@@ -1,7 +1,8 @@
 """The op interface: what each op computes, and the tensors that it returns.
 
 A back end is a module with one function per op, which fills the outputs allocated here. T is the
-number of rows. Activations have one dtype throughout; arithmetic and sums are in float32.
+number of rows. Activations have one dtype throughout, float32 or bfloat16; sums are in float32.
+An argument marked "strided" is a range of a wider tensor's columns: its rows are contiguous, with any stride between.
 A `rotation` is float32 [T, R]: the cosines, then the sines, that turn each row's last R channels in adjacent pairs.
 """
 
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv4.kernels.operands import Batch, CompressorState, Experts, Mixer, Norm, Paged, Weight
+from dsv4.kernels.operands import Batch, CompressorState, Experts, Mixer, Norm, Paged, Residual, Routed, Weight
 from dsv4.kernels.rows import RowFormat
 
 SCORE_BYTES = 256 << 20
@@ -64,53 +65,39 @@ class Kernels:
         self._run(self.backend.linear, x, weight, add, out)
         return out
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = torch.empty_like(x)
-        self._run(self.backend.rms_norm, x, norm, out)
-        return out
-
-    def swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Tensor:
-        """silu(min(gate, limit)) * clamp(up, ±limit)."""
-        out = torch.empty_like(gate)
-        self._run(self.backend.swiglu, gate, up, limit, out)
+    def gated_linear(self, x: Tensor, w13: Weight, limit: float) -> Tensor:
+        """silu(min(w1 x, limit)) * clamp(w3 x, ±limit), where `w13` is w1's rows and then w3's."""
+        out = x.new_empty(len(x), w13.rows // 2)
+        self._run(self.backend.gated_linear, x, w13, limit, out)
         return out
 
     # Hyper-connections
 
-    def hc_pre(self, streams: Tensor, mixer: Mixer, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
-        """From streams [T, S, D]: a sublayer's normalised input [T, D], float32 post [T, S] and comb [T, S, S]."""
-        rows, count, dim = streams.shape
-        out = streams.new_empty(rows, dim)
-        post = streams.new_empty(rows, count, dtype=torch.float32)
-        comb = streams.new_empty(rows, count, count, dtype=torch.float32)
-        self._run(self.backend.hc_pre, streams, mixer, norm, out, post, comb)
-        return out, post, comb
+    def hc_mix(self, residual: Residual, mixer: Mixer, norm: Norm) -> Residual:
+        """Mix the pending output into the streams, and prepare the next sublayer.
 
-    def hc_post(self, streams: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-        """New streams: the j-th is post_j * y + Σ_i comb_ij * streams_i."""
-        out = torch.empty_like(streams)
-        self._run(self.backend.hc_post, streams, y, post, comb, out)
-        return out
-
-    def hc_head(self, streams: Tensor, mixer: Mixer, norm: Norm) -> Tensor:
-        """The streams merged and normalised, [T, D]."""
-        out = streams.new_empty(len(streams), streams.shape[2])
-        self._run(self.backend.hc_head, streams, mixer, norm, out)
+        The result has the new streams, that sublayer's normalised *input* as `y`, and its `post` and `comb`.
+        The head's mixer has neither of these two, and leaves them arbitrary.
+        """
+        out = Residual(*map(torch.empty_like, (residual.streams, residual.y, residual.post, residual.comb)))
+        if len(residual.y):
+            self.launch(self.backend.hc_mix, residual, mixer, norm, out)
         return out
 
     # Attention
 
-    def norm_rotate(self, q: Tensor, eps: float, rotation: Tensor) -> None:
-        """RMS-normalise each head of q [T, H, dim] without a weight and rotate it, in place."""
-        self._run(self.backend.norm_rotate, q, eps, rotation)
-
-    def norm_rotate_store(self, kv: Tensor, norm: Norm, rotation: Tensor, batch: Batch, window: Paged) -> None:
-        """Normalise and rotate kv [T, dim], and store each row at its position."""
-        self._run(self.backend.norm_rotate_store, kv, norm, rotation, batch, window)
+    def norm_rotate_store(
+        self, x: Tensor, q_norm: Norm, kv_norm: Norm, rotation: Tensor, batch: Batch, window: Paged
+    ) -> Tensor:
+        """Split x [T, Q + dim]. Return the low-rank query normalised; normalise, rotate and store the key."""
+        out = x.new_empty(len(x), len(q_norm.weight))
+        self._run(self.backend.norm_rotate_store, x, q_norm, kv_norm, rotation, batch, window, out)
+        return out
 
     def attention(
         self,
         q: Tensor,
+        eps: float,
         sink: Tensor,
         rotation: Tensor,
         batch: Batch,
@@ -119,22 +106,21 @@ class Kernels:
         history: Paged | None,
         picks: Tensor | None,
     ) -> Tensor:
-        """Attend from q [T, H, dim] and rotate the result back.
+        """RMS-normalise and rotate each head of strided q [T, H, dim], attend, and rotate the result back.
 
         One softmax covers float32 `sink` [H], the last `span` window rows up to the row's own, and
         the history entries in `picks` [T, k], or without picks all that the row can see.
-        A stored row is both key and value. Pad rows give zeros.
+        A stored row is both key and value, and both sources have one format. Pad rows give zeros.
         """
-        out = torch.empty_like(q)
-        self._run(self.backend.attention, q, sink, rotation, batch, window, span, history, picks, out)
+        out = q.new_empty(q.shape)
+        self._run(self.backend.attention, q, eps, sink, rotation, batch, window, span, history, picks, out)
         return out
 
     # Compressor
 
     def compress_store(
         self,
-        values: Tensor,
-        scores: Tensor,
+        raw: Tensor,
         ape: Tensor,
         norm: Norm,
         rotation: Tensor,
@@ -143,30 +129,25 @@ class Kernels:
         destination: Paged,
         hadamard: bool,
     ) -> None:
-        """Pool, normalise, rotate, quantise and store the entry of every row that closes a group.
+        """Pool, normalise, rotate, quantise and store the entry of every row that closes a group; then advance `state`.
 
-        `values` and `scores` are float32 [T, W] and `ape` is [ratio, W], where W is 2 * dim for C4 and dim
-        for C128. Tokens before this step come from `state`, which is only read. A closing row's `rotation`
-        is that of its group's first position. With `hadamard`, that transform follows the rotation.
+        Strided float32 `raw` [T, 2, W] holds the values and the scores, and `ape` is [ratio, W]; W is 2 * dim for C4
+        and dim for C128. Tokens before this step come from `state`. A closing row's `rotation` is that of its
+        group's first position. With `hadamard`, that transform follows the rotation.
         """
-        op = self.backend.compress_store
-        self._run(op, values, scores, ape, norm, rotation, batch, state, destination, hadamard)
-
-    def advance_state(self, values: Tensor, scores: Tensor, ape: Tensor, batch: Batch, state: CompressorState) -> None:
-        """Take this step's rows into the compressor's state. It follows `compress_store`."""
-        self._run(self.backend.advance_state, values, scores, ape, batch, state)
+        self._run(self.backend.compress_store, raw, ape, norm, rotation, batch, state, destination, hadamard)
 
     # Indexer
 
     def index_query(self, q: Tensor, rotation: Tensor, keys: RowFormat, hadamard: bool) -> None:
-        """Rotate q [T, H, dim] in place, then transform it like the keys. With FP4 keys it is rounded to FP4."""
+        """Rotate strided q [T, H, dim] and transform it like the keys, in place. FP4 keys round it to FP4."""
         self._run(self.backend.index_query, q, rotation, keys, hadamard)
 
     def select(self, q: Tensor, weights: Tensor, batch: Batch, keys: Paged, count: int, longest: int) -> Tensor:
         """Each row's best `count` visible entries, as int32 [T, count]: ascending, then PAD.
 
-        An entry's score is Σ_h weights_h * ReLU(q_h · key), for float32 `weights` [T, H]. The lower entry
-        wins a tie. No sequence is longer than `longest`. Rows go in slices, which bounds the scores' memory.
+        An entry's score is Σ_h weights_h * ReLU(q_h · key), for strided q and float32 `weights` [T, H]. The lower
+        entry wins a tie. No sequence is longer than `longest`. Rows go in slices, which bounds the scores' memory.
         """
         picks = q.new_empty(len(q), count, dtype=torch.int32)
         width = -(-max(longest // keys.ratio, 1) // 64) * 64
@@ -183,25 +164,24 @@ class Kernels:
     # Mixture of experts
 
     def lookup_experts(self, ids: Tensor, table: Tensor) -> Tensor:
-        """Hash routing: rows `ids` [T] of `table` [vocabulary, k], all int32. A PAD ID gives PADs."""
+        """Hash routing: rows `ids` [T] of `table` [vocabulary, n], all int32. A PAD ID gives PADs."""
         out = ids.new_empty(len(ids), table.shape[1])
         self._run(self.backend.lookup_experts, ids, table, out)
         return out
 
-    def choose_experts(self, logits: Tensor, bias: Tensor, batch: Batch, count: int) -> Tensor:
-        """The best `count` of sqrt(softplus(logits)) + bias, as int32, best and then lowest first; PAD for pad rows."""
-        out = logits.new_empty(len(logits), count, dtype=torch.int32)
-        self._run(self.backend.choose_experts, logits, bias, batch, out)
-        return out
+    def route(self, x: Tensor, logits: Tensor, choice: Tensor, batch: Batch, count: int, scale: float) -> Routed:
+        """Pack x [T, D] with `count` experts a row and their weights. Pad rows get PAD and 0.
 
-    def weigh_experts(self, logits: Tensor, experts: Tensor, scale: float) -> Tensor:
-        """The chosen experts' unbiased scores, normalised to sum to `scale`, as float32; 0 for PAD."""
-        out = torch.empty_like(experts, dtype=torch.float32)
-        self._run(self.backend.weigh_experts, logits, experts, scale, out)
+        The scores are sqrt(softplus(logits)), for float32 `logits` [T, E]. `choice` is either the experts
+        themselves, strided int32 [T, count], or a float32 bias [E]: then they are the best of score + bias, best
+        and then lowest first. The weights are the experts' unbiased scores, normalised to sum to `scale`.
+        """
+        out = Routed.empty(len(x), x, count)
+        self._run(self.backend.route, x, logits, choice, batch, scale, out)
         return out
 
     def run_experts(self, x: Tensor, experts: Tensor, weights: Tensor, own: Experts) -> Tensor:
-        """The weighted sum, for each row of x [T, D], of those of its `experts` [T, k] that are `own`."""
-        out = torch.empty_like(x)
+        """For each row of x [T, D], the weighted sum of those of its `experts` [T, k] that are `own`. All strided."""
+        out = x.new_empty(x.shape)
         self._run(self.backend.run_experts, x, experts, weights, own, out)
         return out

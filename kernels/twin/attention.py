@@ -13,15 +13,12 @@ TILE_ROWS = 64
 TILE_KEYS = 2048
 
 
-def norm_rotate(q: Tensor, eps: float, rotation: Tensor) -> None:
-    x = q.float()
-    q.copy_(rotate_(x.mul_(inverse_rms(x, eps)), rotation))
-
-
-def norm_rotate_store(kv: Tensor, norm: Norm, rotation: Tensor, batch: Batch, window: Paged) -> None:
-    real = batch.slot != PAD
-    locations = window.locate(batch.slot[real], batch.position[real])
-    write_rows(window.store, locations, rotate_(normalise(kv, norm), rotation)[real])
+def norm_rotate_store(
+    x: Tensor, q_norm: Norm, kv_norm: Norm, rotation: Tensor, batch: Batch, window: Paged, out: Tensor
+) -> None:
+    out.copy_(normalise(x[:, : out.shape[1]], q_norm))
+    keys, real = rotate_(normalise(x[:, out.shape[1] :], kv_norm), rotation), batch.slot != PAD
+    write_rows(window.store, window.locate(batch.slot[real], batch.position[real]), keys[real])
 
 
 def _tiles(batch: Batch, keys_per_row: int) -> Iterator[tuple[slice | Tensor, bool]]:
@@ -54,6 +51,7 @@ def _keys(source: Paged, slot: Tensor, entries: Tensor, shared: bool) -> tuple[T
 
 def attention(
     q: Tensor,
+    eps: float,
     sink: Tensor,
     rotation: Tensor,
     batch: Batch,
@@ -79,8 +77,8 @@ def attention(
             parts.append(_keys(history, slot, entries, shared))
 
         query = q[rows].float()
-        scale = q.shape[2] ** -0.5
-        logits = [(query @ keys.mT).mul_(scale).masked_fill_(unseen[:, None], -torch.inf) for keys, unseen in parts]
+        query = rotate_(query * (inverse_rms(query, eps) * q.shape[2] ** -0.5), rotation[rows])
+        logits = [(query @ keys.mT).masked_fill_(unseen[:, None], -torch.inf) for keys, unseen in parts]
         weights = torch.cat([*logits, sink.expand(len(query), -1)[..., None]], 2).softmax(2)
         shares = weights[..., :-1].split([part.shape[2] for part in logits], 2)
         mixed = shares[0] @ parts[0][0]

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsv4.kernels.operands import Norm, Weight
-from dsv4.kernels.twin.common import normalise
+from dsv4.kernels.operands import Weight
 from dsv4.kernels.twin.quant import dequantize
 
 
@@ -18,9 +17,6 @@ def linear(x: Tensor, weight: Weight, add: Tensor | None, out: Tensor) -> None:
     out.copy_(y if add is None else y.add_(add))
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> None:
-    out.copy_(normalise(x, norm))
-
-
-def swiglu(gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
-    torch.mul(torch.nn.functional.silu(gate.float().clamp_max(limit)), up.clamp(-limit, limit), out=out)
+def gated_linear(x: Tensor, w13: Weight, limit: float, out: Tensor) -> None:
+    gate, up = (x.float() @ dequantize(w13).T).chunk(2, 1)
+    torch.mul(torch.nn.functional.silu(gate.clamp_max(limit)), up.clamp(-limit, limit), out=out)
