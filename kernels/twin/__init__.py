@@ -21,3 +21,6 @@ __all__ = [
     "run_experts",
     "top_k",
 ]
+
+WARM_ROWS = ()
+"""Row counts that reach every compiled variant of the ops. Nothing is compiled here."""

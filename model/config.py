@@ -1,0 +1,153 @@
+"""A checkpoint's config.json, in DeepSeek's spelling or in that of `transformers`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+LAYER_RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+
+# Settings with one supported value. Any other would silently change the maths.
+FIXED = {
+    "scoring_func": "sqrtsoftplus",
+    "hidden_act": "silu",
+    "norm_topk_prob": True,
+    "n_shared_experts": 1,
+    "num_key_value_heads": 1,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "compress_rates": {name: ratio for name, ratio in LAYER_RATIOS.items() if ratio},
+}
+
+
+class SetupError(ValueError):
+    """A checkpoint or setting that cannot be served. The message is for the operator."""
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float
+    beta_slow: float
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The fields have config.json's names."""
+
+    vocab_size: int
+    hidden_size: int
+    num_attention_heads: int
+    head_dim: int
+    qk_rope_head_dim: int
+    q_lora_rank: int
+    o_groups: int
+    o_lora_rank: int
+    sliding_window: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    n_routed_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    routed_scaling_factor: float
+    swiglu_limit: float
+    hc_mult: int
+    hc_sinkhorn_iters: int
+    hc_eps: float
+    rms_norm_eps: float
+    max_position_embeddings: int
+    rope_theta: float
+    compress_rope_theta: float
+    yarn: Yarn | None
+    compress_ratios: tuple[int, ...]  # one for each layer, without the draft blocks'
+    hash_layers: tuple[int, ...]
+    eos_token_ids: tuple[int, ...]
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> ModelConfig:
+        return cls.from_dict(read_json(folder / "config.json"))
+
+    @classmethod
+    def from_dict(cls, raw: dict[str, Any]) -> ModelConfig:
+        _check_supported(raw)
+        try:
+            derived = _layers(raw) | _rope(raw)
+            eos = raw.get("eos_token_id")
+            derived["eos_token_ids"] = tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
+            values = raw | derived
+            config = cls(**{field.name: values[field.name] for field in fields(cls)})
+        except KeyError as error:
+            raise SetupError(f"config.json lacks {error}") from None
+        for field in fields(cls):
+            value, kinds = values[field.name], {"int": int, "float": int | float}.get(str(field.type))
+            if kinds and not (isinstance(value, kinds) and value > 0):  # type: ignore[arg-type]
+                raise SetupError(f"config.json has {field.name} = {value!r}; it must be a positive {field.type}")
+        return config
+
+    def own_experts(self, rank: int, dp_size: int) -> range:
+        """The routed experts that one rank of a group holds."""
+        total = self.n_routed_experts
+        if total % dp_size:
+            sizes = ", ".join(str(size) for size in range(1, min(total, 64) + 1) if total % size == 0)
+            raise SetupError(f"dp_size {dp_size} does not divide {total} experts; use one of {sizes}")
+        return range(rank * total // dp_size, (rank + 1) * total // dp_size)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _check_supported(raw: dict[str, Any]) -> None:
+    kind = raw.get("model_type")
+    if kind != "deepseek_v4":
+        which = "DeepSeek-V4.1, another architecture" if kind == "deepseek_v41" else "not DeepSeek-V4"
+        raise SetupError(f"model_type {kind!r} is {which}; only 'deepseek_v4' is served")
+    quantization = raw.get("quantization_config") or {}
+    if "nvfp4" in json.dumps([quantization, raw.get("expert_dtype")]).lower():
+        raise SetupError("this is an NVFP4 repack, which is not supported; use DeepSeek's own FP8/FP4 checkpoint")
+    if (method := quantization.get("quant_method", "fp8")) != "fp8":
+        raise SetupError(f"quant_method {method!r} is not supported; use DeepSeek's own FP8/FP4 checkpoint")
+    for key, value in FIXED.items():
+        if raw.get(key, value) != value:
+            raise SetupError(f"config.json has {key} = {raw[key]!r}; only {value!r} is supported")
+
+
+def _layers(raw: dict[str, Any]) -> dict[str, Any]:
+    count = raw["num_hidden_layers"]
+    kinds = raw["layer_types"] if raw.get("layer_types") else raw["compress_ratios"]
+    ratios = tuple(LAYER_RATIOS.get(kind, kind) for kind in kinds[:count])
+    if len(ratios) < count or not set(ratios) <= {0, 4, 128}:
+        raise SetupError(f"config.json must give each of {count} layers a compress ratio of 0, 4 or 128, not {kinds}")
+    if raw.get("mlp_layer_types"):
+        hashed = tuple(index for index, kind in enumerate(raw["mlp_layer_types"][:count]) if kind == "hash_moe")
+    else:
+        hashed = tuple(range(min(raw["num_hash_layers"], count)))
+    return {"compress_ratios": ratios, "hash_layers": hashed}
+
+
+def _rope(raw: dict[str, Any]) -> dict[str, Any]:
+    scaling = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    found: dict[str, Any] = {"yarn": None}
+    if "compress" in scaling:
+        found |= {"rope_theta": scaling["main"]["rope_theta"], "compress_rope_theta": scaling["compress"]["rope_theta"]}
+        scaling = scaling["compress"]
+    if "qk_rope_head_dim" not in raw and "partial_rotary_factor" in raw:
+        found["qk_rope_head_dim"] = int(raw["head_dim"] * raw["partial_rotary_factor"])
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind == "yarn":
+        length = scaling["original_max_position_embeddings"]
+        found["yarn"] = Yarn(scaling["factor"], length, scaling.get("beta_fast", 32), scaling.get("beta_slow", 1))
+    elif kind != "default":
+        raise SetupError(f"rope scaling {kind!r} is not supported; DeepSeek-V4 uses 'yarn'")
+    return found

@@ -1,0 +1,68 @@
+"""From a model's name, a folder or a Hugging Face id or none, to a local folder."""
+
+import atexit
+import re
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dsv4.model.config import ModelConfig, SetupError, read_json
+
+INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+
+
+def shard_names(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return sorted(path.name for path in folder.glob("*.safetensors"))
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise SetupError(f"{folder / INDEX} has no weight_map")
+    return sorted(set(shards.values()))
+
+
+def locate(model: str | None, weights: bool = True) -> Path:
+    """The folder of `model`, or of the demo for None. Without `weights`, only its config and tokenizer are sure."""
+    if model is None:
+        from dsv4.model.demo import write_demo
+
+        folder = Path(tempfile.mkdtemp(prefix="dsv4-demo-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        write_demo(folder, weights)
+        return folder
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise SetupError(f"model {model!r} is neither a folder nor a Hugging Face id such as owner/name")
+    try:
+        return _download(model, weights)
+    except SetupError:
+        raise
+    except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
+        reason = str(error).strip() or type(error).__name__
+        raise SetupError(
+            f"model {model!r} is not a folder, and the Hugging Face Hub did not give it: {reason}"
+        ) from None
+
+
+def _download(repo: str, weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    folder = Path(hf_hub_download(repo, "config.json")).parent
+    ModelConfig.from_folder(folder)  # refuse another architecture before its weights are fetched
+
+    def fetch(name: str) -> None:
+        hf_hub_download(repo, name, revision=folder.name)  # a snapshot's folder is named after its commit
+
+    fetch("tokenizer.json")
+    if weights:
+        try:
+            fetch(INDEX)
+        except EntryNotFoundError:
+            fetch(SINGLE_SHARD)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(fetch, shard_names(folder)))
+    return folder
