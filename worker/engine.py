@@ -1,0 +1,147 @@
+"""One rank's engine. A step is: schedule, agree with the group, launch, finish."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from dsv4.kernels.ops import Kernels
+from dsv4.model.cache import ModelCache
+from dsv4.model.checkpoint import Checkpoint
+from dsv4.model.config import ModelConfig, SetupError
+from dsv4.model.v4 import Model
+from dsv4.model.weights import Weights
+from dsv4.worker import memory
+from dsv4.worker.cache import PrefixCache
+from dsv4.worker.graphs import Graphs
+from dsv4.worker.group import Solo
+from dsv4.worker.messages import Load, Logprob, Output, Request
+from dsv4.worker.runner import Launched, Runner
+from dsv4.worker.sampler import FAILED
+from dsv4.worker.scheduler import Scheduler
+from dsv4.worker.sequence import Sequence
+from dsv4.worker.settings import EngineSettings
+
+
+def pick_device(settings: EngineSettings) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise SetupError("device is cuda, but torch finds no GPU")
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def check_setup(folder: Path, settings: EngineSettings, dp_size: int) -> None:
+    """Raise the SetupError that a worker would, as far as the config and the tensors' headers can tell."""
+    config, meta, group = ModelConfig.from_folder(folder), torch.device("meta"), Solo()
+    group.size = dp_size
+    Model(config, Weights(Checkpoint(folder).headers, meta, settings.precision), Kernels.for_device(meta), group)
+    spec, on_gpu = memory.cache_spec(config, settings), settings.device == "cuda"
+    megabytes = settings.cache_mb or (1 << 20 if on_gpu else memory.CPU_CACHE_MB)  # a GPU's is known only on it
+    memory.plan_cache(config, spec, memory.Limits.of(settings, on_gpu), megabytes * memory.MB, settings.max_model_len)
+
+
+class Engine:
+    """Ranks of a group must be built together, and then call `step` equally often."""
+
+    def __init__(
+        self, folder: Path, settings: EngineSettings, group: Solo | None = None, ops: Kernels | None = None
+    ) -> None:
+        self.group, self.device = group or Solo(), pick_device(settings)
+        self.config = config = ModelConfig.from_folder(folder)
+        on_gpu = self.device.type == "cuda"
+        self.limits, spec = memory.Limits.of(settings, on_gpu), memory.cache_spec(config, settings)
+
+        checkpoint = Checkpoint(folder)
+        weights = Weights(checkpoint.headers, self.device, settings.precision)
+        model = Model(config, weights, ops or Kernels.for_device(self.device), self.group)
+        weights.load(checkpoint.read, f"Loading rank {self.group.rank} of {self.group.size}")
+
+        plan = memory.plan_cache(config, spec, self.limits, self._cache_budget(settings, model), settings.max_model_len)
+        self.max_model_len = plan.max_model_len
+        cache = ModelCache(config, spec, plan.blocks, self.limits.sequences, plan.max_model_len, self.device)
+        graphs = Graphs(model, cache, self.limits.buckets, plan.max_model_len) if settings.graphs else None
+        self.runner = Runner(model, cache, graphs)
+        for rows in sorted({min(rows, self.limits.batch_tokens) for rows in model.ops.backend.WARM_ROWS}):
+            self.runner.warm_up(rows, plan.max_model_len)
+
+        self.cache = PrefixCache(plan.geometry, plan.blocks, settings.prefix_cache)
+        self.scheduler = Scheduler(self.cache, self.limits.sequences, self.limits.batch_tokens)
+        self.group_idle = True
+        """No rank had a request at the last step."""
+        self._overlap = on_gpu if settings.overlap is None else settings.overlap
+        self._in_flight: Launched | None = None
+
+    def add(self, request: Request) -> None:
+        """Queue a request, or raise RequestError."""
+        request.check(self.config.vocab_size, self.max_model_len)
+        self.scheduler.add(request)
+
+    def abort(self, request_id: str) -> None:
+        self.scheduler.remove(request_id)
+
+    def step(self) -> list[Output]:
+        """With overlap, the outputs are the previous step's: this one runs on while the caller handles them."""
+        plan = self.scheduler.schedule()
+        rows = sum(plan.counts)
+        reports = self.group.agree([rows, rows == len(plan.counts), bool(self.scheduler.sequences)])
+        group_rows, decoding, busy = zip(*reports, strict=True)
+        self.group_idle = not any(busy)
+
+        launched = None
+        if any(group_rows):
+            launched = self.runner.launch(plan, group_rows, all(decoding))
+        if self._overlap:
+            launched, self._in_flight = self._in_flight, launched
+        outputs = list(self._finish(launched)) if launched else []
+        self.scheduler.commit(plan)
+        return outputs
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        left = sum(each.length - each.computed - 1 for each in scheduler.sequences.values())
+        used = max(1 - pool.available / pool.size for pool in self.cache.pools.values())
+        steps = self.runner.replayed_steps, self.runner.eager_steps
+        return Load(len(scheduler.running), len(scheduler.waiting), left, used, *steps, scheduler.preemptions)
+
+    def _finish(self, step: Launched) -> Iterator[Output]:
+        step.wait()
+        live = self.scheduler.sequences
+        for sequence, scores in step.prompt_scores:
+            if live.get(sequence.request.id) is sequence:
+                yield Output(sequence.request.id, sequence.cached or 0, prompt_logprobs=scores.read())
+        if step.tokens is None:
+            return
+        logprobs = step.scores.read() if step.scores else [None] * len(step.sampled)
+        for sequence, token, logprob in zip(step.sampled, step.tokens.tolist(), logprobs, strict=True):
+            if live.get(sequence.request.id) is sequence:
+                output = self._accept(sequence, token, logprob)
+                if output.finish:
+                    self.scheduler.remove(output.id)
+                yield output
+
+    def _accept(self, sequence: Sequence, token: int, logprob: Logprob | None) -> Output:
+        request, cached = sequence.request, sequence.cached or 0
+        if not request.max_tokens:
+            return Output(request.id, cached, finish="length")
+        if token == FAILED:
+            error = "no token can be sampled: every one is masked, or the logits are not finite"
+            return Output(request.id, cached, finish="failed", error=error)
+        logprobs = []
+        if logprob and (top := request.logprobs) is not None:
+            logprobs = [Logprob(logprob.value, logprob.top_tokens[:top], logprob.top_values[:top])]
+        return Output(request.id, cached, [token], logprobs, finish=sequence.append(token, self.config.eos_token_ids))
+
+    def _cache_budget(self, settings: EngineSettings, model: Model) -> int:
+        if settings.cache_mb or self.device.type != "cuda":
+            return (settings.cache_mb or memory.CPU_CACHE_MB) * memory.MB
+        # NCCL takes its buffers at the first collective of each kind, so make those before measuring.
+        for counts in ((1,) * self.group.size, tuple(range(1, self.group.size + 1))):
+            own, everyone = (
+                torch.zeros(rows, 8, device=self.device) for rows in (counts[self.group.rank], sum(counts))
+            )
+            self.group.gather(own, counts, everyone)
+            self.group.scatter_sum(everyone, counts, own)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        scratch = memory.scratch_bytes(self.config, self.limits, self.group.size, model.dtype.itemsize)
+        return int(free - (1 - settings.gpu_memory_fraction) * total) - scratch

@@ -1,0 +1,100 @@
+"""Decode steps, replayed from a recording of the whole forward pass: from the gather of IDs to the logits.
+
+A recording freezes every address. Whatever changes between steps must therefore be copied into the graph's
+own input buffer, or be computed inside the recording. On a CPU the rules are the same as in a CUDA graph.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from dsv4.kernels.operands import PAD, Batch
+from dsv4.kernels.ops import Kernels
+from dsv4.model.cache import ModelCache
+from dsv4.model.step import Step
+from dsv4.model.v4 import Model
+
+Outputs = tuple[Tensor, Tensor]
+"""The head's input, and the logits."""
+Recording = tuple[Callable[[], None], Outputs]
+
+PAD_ROW = (PAD, PAD, 0, 0, 0, 0, 0)
+"""Rows travel as int32 [7, T]: their token IDs, then the columns of a `Batch`."""
+
+
+def as_step(rows: Tensor, counts: tuple[int, ...], longest: int, decode: bool) -> Step:
+    ids, slot, position, start, end, window_from, store_from = rows
+    return Step(ids, Batch(slot, position, start, end, window_from, store_from, decode), counts, longest)
+
+
+def pad_rows(count: int, device: torch.device) -> Tensor:
+    return torch.tensor(PAD_ROW, dtype=torch.int32, device=device)[:, None].repeat(1, count)
+
+
+class _OnlyViews(TorchDispatchMode):
+    """Refuses work outside `Kernels.launch`: it would run while recording, and never again."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or "empty" in func.__name__):
+            raise RuntimeError(f"{func} ran outside a kernel op, so a replay would skip it")
+        return func(*args, **(kwargs or {}))
+
+
+def record_ops(ops: Kernels, forward: Callable[[], Outputs]) -> Recording:
+    """Record the ops that `forward` launches, with the very tensors that it gives them."""
+    tape: list[Callable[[], object]] = []
+
+    def launch(function: Callable[..., object], *args: Any) -> None:
+        tape.append(partial(function, *args))
+        with _disable_current_modes():
+            function(*args)
+
+    def replay() -> None:
+        for call in tape:
+            call()
+
+    with ops.launching_with(launch), _OnlyViews():
+        return replay, forward()
+
+
+def record_cuda(pool: Any, forward: Callable[[], Outputs]) -> Recording:
+    forward()  # kernels compile and NCCL connects on first use, which a capture cannot hold
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog polls meanwhile
+        outputs = forward()
+    return graph.replay, outputs
+
+
+class Graphs:
+    """One recording per bucket. All ranks of a group record, and later replay, the same bucket together."""
+
+    def __init__(self, model: Model, cache: ModelCache, buckets: Sequence[int], max_len: int) -> None:
+        self.buckets = buckets
+        self._pad = pad_rows(1, cache.device)
+        cuda = cache.device.type == "cuda"
+        record = partial(record_cuda, torch.cuda.graph_pool_handle()) if cuda else partial(record_ops, model.ops)
+        self._inputs = {bucket: pad_rows(bucket, cache.device) for bucket in buckets}
+        self._recordings = {}
+        for bucket in reversed(buckets):  # the largest first, so that the others fit in its memory
+            step = as_step(self._inputs[bucket], (bucket,) * model.exchange.size, max_len, decode=True)
+            self._recordings[bucket] = record(partial(self.forward, model, step, cache))
+
+    def forward(self, model: Model, step: Step, cache: ModelCache) -> Outputs:
+        hidden = model(step, cache)
+        return hidden, model.logits(hidden)
+
+    def replay(self, rows: Tensor, most_rows: int) -> Outputs:
+        """Run `rows`, given the most that any rank has. The outputs hold until the next replay."""
+        bucket, count = self.buckets[bisect_left(self.buckets, most_rows)], rows.shape[1]
+        self._inputs[bucket][:, :count] = rows
+        self._inputs[bucket][:, count:] = self._pad
+        replay, (hidden, logits) = self._recordings[bucket]
+        replay()
+        return hidden[:count], logits[:count]

@@ -1,0 +1,83 @@
+"""What goes into and comes out of an engine. Plain data: msgpack carries each as an array."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MAX_LOGPROBS = 20
+
+
+class RequestError(ValueError):
+    """A request that is malformed or can never fit."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Request(NamedTuple):
+    id: str
+    prompt: Sequence[int]
+    max_tokens: int = 16
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    seed: int = 0
+    logit_bias: Sequence[tuple[int, float]] = ()  # -inf masks a token
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    score_prompt: bool = False  # report the prompt's log-probabilities too
+    ignore_eos: bool = False
+    cache_salt: str = ""
+
+    def check(self, vocab_size: int, max_model_len: int) -> None:
+        if not self.prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(self.prompt) + self.max_tokens > max_model_len:
+            raise RequestError(
+                f"the prompt's {len(self.prompt)} tokens and max_tokens {self.max_tokens} "
+                f"exceed this server's maximum context length of {max_model_len}",
+                "prompt" if len(self.prompt) > max_model_len else "max_tokens",
+            )
+        for param, ids in (("prompt", self.prompt), ("logit_bias", [token for token, _ in self.logit_bias])):
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if not 0 <= token < vocab_size:
+                    raise RequestError(f"token ID {token} is outside the vocabulary, 0 to {vocab_size - 1}", param)
+        if not (self.max_tokens >= 0 and self.top_k >= 0 and self.temperature >= 0 and 0 < self.top_p <= 1):
+            raise RequestError("max_tokens, top_k and temperature cannot be negative, and top_p must be in (0, 1]")
+        if not 0 <= (self.logprobs or 0) <= MAX_LOGPROBS:
+            raise RequestError(f"logprobs must be from 0 to {MAX_LOGPROBS}", "logprobs")
+
+
+class Logprob(NamedTuple):
+    """The model's own log-probabilities at one position, before any bias or temperature."""
+
+    value: float
+    top_tokens: Sequence[int]
+    top_values: Sequence[float]
+
+
+class Output(NamedTuple):
+    """What one step adds to a request."""
+
+    id: str
+    cached_tokens: int = 0
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprob] = ()
+    prompt_logprobs: Sequence[Logprob] = ()  # those of the prompt's next tokens, from its second on
+    finish: str | None = None  # "stop" or "length"; or, with `error`, "refused" or "failed"
+    error: str | None = None
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    prefill_tokens: int = 0  # still to compute, over all of them
+    cache_used: float = 0.0  # the fullest pool's share that running sequences hold
+    replayed_steps: int = 0
+    eager_steps: int = 0
+    preemptions: int = 0
+
+
+class CacheEvent(NamedTuple):
+    leaf: str
+    key: bytes
+    gained: bool

@@ -1,0 +1,50 @@
+"""A request's progress inside an engine."""
+
+from collections.abc import Container
+
+from dsv4.worker.cache import Lease
+from dsv4.worker.messages import Request
+from dsv4.worker.prefix import Hashes
+
+
+class Sequence:
+    """Its state is a few lengths: computed <= length, and len(tokens) <= length <= final_length."""
+
+    __slots__ = (
+        "arrival",
+        "cached",
+        "computed",
+        "final_length",
+        "hashes",
+        "lease",
+        "length",
+        "request",
+        "scored",
+        "tokens",
+    )
+
+    def __init__(self, request: Request, arrival: int) -> None:
+        self.request, self.arrival = request, arrival
+        self.tokens = list(request.prompt)
+        self.hashes = Hashes(self.tokens, request.cache_salt)
+        self.length = len(self.tokens)
+        """The known tokens, and those that launched steps will give."""
+        self.final_length = self.length + max(request.max_tokens, 1)
+        self.computed = 0
+        """Rows that are cached, or launched. While it waits, this is an estimate."""
+        self.scored = 0 if request.score_prompt else self.length - 1
+        """Prompt rows whose log-probability of the next token is not wanted any more."""
+        self.cached: int | None = None
+        self.lease: Lease | None = None
+
+    @property
+    def hit_limit(self) -> int:
+        """The last row is always computed, for its logits; and so is every row still to be scored."""
+        return self.scored if self.scored < len(self.request.prompt) - 1 else len(self.tokens) - 1
+
+    def append(self, token: int, eos: Container[int]) -> str | None:
+        """Take a sampled token. Returns the reason to finish, if there is one."""
+        self.tokens.append(token)
+        if token in eos and not self.request.ignore_eos:
+            return "stop"
+        return "length" if len(self.tokens) == self.final_length else None

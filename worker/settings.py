@@ -1,0 +1,44 @@
+"""An engine's settings. docs/configuration.md describes each."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, get_args, get_origin
+
+from dsv4.model.config import SetupError
+
+STRIDE_UNIT = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """None stands for a default that depends on the device or the model."""
+
+    precision: Literal["native", "float32"] = "native"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    max_model_len: int | None = None
+    max_batch_tokens: int | None = None
+    max_num_seqs: int | None = None
+    cache_mb: int | None = None
+    gpu_memory_fraction: float = 0.92
+    kv_layout: Literal["split", "unified"] = "split"
+    kv_format: Literal["auto", "fp8", "bf16"] = "auto"
+    indexer_format: Literal["auto", "fp4", "fp8", "bf16"] = "auto"
+    prefix_cache: bool = True
+    swa_stride: int = STRIDE_UNIT
+    c4_stride: int = STRIDE_UNIT
+    c128_stride: int = STRIDE_UNIT
+    graphs: bool = True
+    overlap: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(EngineSettings):
+            name, value = field.name, getattr(self, field.name)
+            if get_origin(field.type) is Literal and value not in get_args(field.type):
+                raise SetupError(f"{name} is {value!r}; use one of {', '.join(get_args(field.type))}")
+            if type(value) is int and value < 1:
+                raise SetupError(f"{name} is {value}; it must be at least 1")
+            if name.endswith("_stride") and value % STRIDE_UNIT:
+                raise SetupError(f"{name} is {value}; it must be a multiple of {STRIDE_UNIT}")
+            if name.endswith("_format") and value != "auto" and self.precision == "float32":
+                raise SetupError(f"{name} is {value}, but precision float32 rounds no cache row; drop one of the two")
+        if not 0 < self.gpu_memory_fraction <= 1:
+            raise SetupError(f"gpu_memory_fraction is {self.gpu_memory_fraction}; it must be above 0 and at most 1")
