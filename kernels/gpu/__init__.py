@@ -1,1 +1,26 @@
-"""Every op as Triton kernels."""
+"""Every op as Triton kernels. No launcher reads from the device, and grids depend on shapes alone."""
+
+from dsv4.kernels.gpu.attention import attention, norm_rotate_store
+from dsv4.kernels.gpu.compressor import compress_store
+from dsv4.kernels.gpu.dense import gated_linear, linear
+from dsv4.kernels.gpu.experts import run_experts
+from dsv4.kernels.gpu.hyper import hc_mix
+from dsv4.kernels.gpu.indexer import index_query, index_scores, top_k
+from dsv4.kernels.gpu.routing import lookup_experts, route
+from dsv4.kernels.gpu.tiles import WARM_ROWS
+
+__all__ = [
+    "WARM_ROWS",
+    "attention",
+    "compress_store",
+    "gated_linear",
+    "hc_mix",
+    "index_query",
+    "index_scores",
+    "linear",
+    "lookup_experts",
+    "norm_rotate_store",
+    "route",
+    "run_experts",
+    "top_k",
+]

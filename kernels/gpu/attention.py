@@ -1,0 +1,199 @@
+"""Storing the window's keys, and attention straight from the paged rows.
+
+All heads share a token's keys and no two tokens share their picks, so a tile is one token's heads, in prefill too.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsv4.kernels.gpu import tiles
+from dsv4.kernels.gpu.numbers import cast, dot, load, store
+from dsv4.kernels.gpu.paged import format_args, locate, paged_args, read_rows, write_rows
+from dsv4.kernels.gpu.vectors import inverse_rms, normalise, rotate
+from dsv4.kernels.operands import Batch, Norm, Paged
+
+STORE_ROWS = 4
+MOST_PARTS = 32
+PART_KEYS = tl.constexpr(256)
+"""Fewer keys than this are not worth a part of their own."""
+NO_PEAK = tl.constexpr(-1e30)
+"""Finite, so that the difference of two is not NaN."""
+
+
+@triton.jit(do_not_specialize=["count", "slots", "positions", "table_width", "base"])
+def _norm_rotate_store(
+    x: tl.tensor, x_stride: tl.tensor, count: tl.tensor, q_weight: tl.tensor, q_eps: tl.tensor,
+    kv_weight: tl.tensor, kv_eps: tl.tensor, rotation: tl.tensor, slots: tl.tensor, positions: tl.tensor,
+    data: tl.tensor, table: tl.tensor, table_width: tl.tensor, base: tl.tensor, BLOCK_ROWS: tl.constexpr,
+    out: tl.tensor, rank: tl.tensor, RANK: tl.constexpr, ROTATED: tl.constexpr, ROWS: tl.constexpr,
+    FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
+) -> None:  # fmt: skip
+    # The last tile repeats the last token in its spare places, and stores nothing for them.
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real, token = place < count, tl.minimum(place, count - 1)
+    channel = tl.arange(0, RANK)[None, :]
+    q = load(x + token[:, None] * x_stride + channel, channel < rank)
+    store(out + token[:, None] * rank + channel, normalise(q, q_weight, rank, q_eps), real[:, None] & (channel < rank))
+
+    key = load(x + token[:, None] * x_stride + rank + tl.arange(0, DIM)[None, :], real[:, None])
+    key = rotate(normalise(key, kv_weight, DIM, kv_eps), rotation + token[:, None] * ROTATED, ROTATED, False)
+    slot = tl.load(slots + token)
+    held = real & (slot >= 0)
+    locations = locate(table, table_width, base, BLOCK_ROWS, slot, tl.load(positions + token), held)
+    write_rows(data, locations, held, key, FORMAT, DIM, RECORD, PAGE)
+
+
+def norm_rotate_store(
+    x: Tensor, q_norm: Norm, kv_norm: Norm, rotation: Tensor, batch: Batch, window: Paged, out: Tensor
+) -> None:
+    rank = out.shape[1]
+    _norm_rotate_store[(triton.cdiv(len(x), STORE_ROWS),)](
+        x, x.stride(0), len(x), q_norm.weight, float(q_norm.eps), kv_norm.weight, float(kv_norm.eps), rotation,
+        batch.slot, batch.position, *paged_args(window), out, rank, triton.next_power_of_2(rank), rotation.shape[1],
+        STORE_ROWS, **format_args(window), num_warps=8,
+    )  # fmt: skip
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, peak: tl.tensor, mass: tl.tensor, token: tl.tensor, head: tl.tensor, heads: tl.tensor,
+    sink: tl.tensor, rotation: tl.tensor, out: tl.tensor, ROTATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Close a running softmax with the sink, rotate back and store."""
+    logit = load(sink + head, head < heads)
+    top = tl.maximum(peak, logit)
+    kept = tl.exp(peak - top)
+    y = total * (kept / (mass * kept + tl.exp(logit - top)))[:, None]
+    offsets = (token * heads + head)[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    store(out + offsets, rotate(y, rotation + token * ROTATED, ROTATED, True), (head < heads)[:, None])
+
+
+@triton.jit(
+    do_not_specialize=[
+        "slots", "positions", "window_froms", "window_width", "window_base", "history_width", "history_base",
+    ]
+)  # fmt: skip
+def _attention(
+    q: tl.tensor, q_stride: tl.tensor, heads: tl.tensor, eps: tl.tensor, sink: tl.tensor, rotation: tl.tensor,
+    slots: tl.tensor, positions: tl.tensor, window_froms: tl.tensor, span: tl.tensor,
+    window: tl.tensor, window_table: tl.tensor, window_width: tl.tensor, window_base: tl.tensor,
+    WINDOW_ROWS: tl.constexpr,
+    history: tl.tensor, history_table: tl.tensor, history_width: tl.tensor, history_base: tl.tensor,
+    HISTORY_ROWS: tl.constexpr, RATIO: tl.constexpr, picks: tl.tensor, pick_count: tl.tensor,
+    totals: tl.tensor, tallies: tl.tensor, part_counts: tl.tensor, out: tl.tensor,
+    ROTATED: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+    FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One part of one token's keys. A token whose keys make a single part is finished here, others in `_merge`."""
+    dtype: tl.constexpr = q.dtype.element_ty
+    head_tiles = (heads + HEADS - 1) // HEADS
+    token, part = (tl.program_id(0) // head_tiles).to(tl.int64), tl.program_id(1)
+    head, channel = tl.program_id(0) % head_tiles * HEADS + tl.arange(0, HEADS), tl.arange(0, DIM)[None, :]
+    slot, position = tl.load(slots + token), tl.load(positions + token)
+
+    # The steps go through the window, then through the history. A pad row has none, and so gives zeros.
+    oldest = tl.maximum(position - span + 1, tl.load(window_froms + token))
+    window_steps = (position - oldest + KEYS) // KEYS
+    steps = window_steps
+    if history is not None:
+        visible = (position + 1) // RATIO
+        listed = visible if picks is None else tl.minimum(visible, pick_count)
+        steps += (listed + KEYS - 1) // KEYS
+    steps = tl.where(slot >= 0, steps, 0)
+    part_steps = tl.maximum((steps + tl.num_programs(1) - 1) // tl.num_programs(1), PART_KEYS // KEYS)
+    parts = tl.maximum((steps + part_steps - 1) // part_steps, 1)
+    if part >= parts:
+        return
+
+    query = load(q + token * q_stride + head[:, None] * DIM + channel, (head < heads)[:, None])
+    # Applied to the logits, the norm spares the unrotated channels a second rounding.
+    factor = inverse_rms(query, DIM, eps) * DIM**-0.5
+    query = cast(rotate(query, rotation + token * ROTATED, ROTATED, False), dtype)
+    peak, mass = tl.full((HEADS,), NO_PEAK, tl.float32), tl.full((HEADS,), 0, tl.float32)
+    total = tl.full((HEADS, DIM), 0, tl.float32)
+    for step in range(part * part_steps, tl.minimum((part + 1) * part_steps, steps)):
+        recent = oldest + step * KEYS + tl.arange(0, KEYS)
+        seen, data = recent <= position, window
+        locations = locate(window_table, window_width, window_base, WINDOW_ROWS, slot, recent, seen)
+        if history is not None:
+            entry = (step - window_steps) * KEYS + tl.arange(0, KEYS)
+            chosen = (entry >= 0) & (entry < listed)
+            if picks is not None:
+                entry = tl.load(picks + token * pick_count + entry, chosen, other=-1)
+                chosen = (entry >= 0) & (entry < visible)
+            older = locate(history_table, history_width, history_base, HISTORY_ROWS, slot, entry, chosen)
+            data = tl.where(step < window_steps, window, history)
+            locations, seen = tl.where(seen, locations, older), seen | chosen
+        keys = read_rows(data, locations, seen, dtype, FORMAT, DIM, RECORD, PAGE)
+
+        logits = dot(query, tl.trans(keys), tl.full((HEADS, KEYS), 0, tl.float32)) * factor[:, None]
+        logits = tl.where(seen[None, :], logits, float("-inf"))
+        top = tl.maximum(peak, tl.max(logits, 1))
+        kept, shares = tl.exp(peak - top), tl.exp(logits - top[:, None])
+        peak, mass = top, mass * kept + tl.sum(shares, 1)
+        total = dot(cast(shares, dtype), keys, total * kept[:, None])
+
+    if totals is None:
+        _finish(total, peak, mass, token, head, heads, sink, rotation, out, ROTATED)
+    else:
+        tl.store(part_counts + token, parts)  # every program of this token writes the same number
+        if parts == 1:
+            _finish(total, peak, mass, token, head, heads, sink, rotation, out, ROTATED)
+        else:
+            place = (token * tl.num_programs(1) + part) * heads + head
+            tl.store(totals + place[:, None] * DIM + channel, total, (head < heads)[:, None])
+            tl.store(tallies + place * 2, peak, head < heads)
+            tl.store(tallies + place * 2 + 1, mass, head < heads)
+
+
+@triton.jit(do_not_specialize=["most_parts"])
+def _merge(
+    totals: tl.tensor, tallies: tl.tensor, part_counts: tl.tensor, most_parts: tl.tensor, heads: tl.tensor,
+    sink: tl.tensor, rotation: tl.tensor, out: tl.tensor, ROTATED: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    parts = tl.load(part_counts + token)
+    if parts > 1:
+        peak, mass = tl.full((HEADS,), NO_PEAK, tl.float32), tl.full((HEADS,), 0, tl.float32)
+        total = tl.full((HEADS, DIM), 0, tl.float32)
+        for part in range(parts):
+            place = (token * most_parts + part) * heads + head
+            own_peak, own_mass = load(tallies + place * 2, head < heads), load(tallies + place * 2 + 1, head < heads)
+            own = load(totals + place[:, None] * DIM + tl.arange(0, DIM)[None, :], (head < heads)[:, None])
+            top = tl.maximum(peak, own_peak)
+            kept, added = tl.exp(peak - top), tl.exp(own_peak - top)
+            peak, mass, total = top, mass * kept + own_mass * added, total * kept[:, None] + own * added[:, None]
+        _finish(total, peak, mass, token, head, heads, sink, rotation, out, ROTATED)
+
+
+def attention(
+    q: Tensor,
+    eps: float,
+    sink: Tensor,
+    rotation: Tensor,
+    batch: Batch,
+    window: Paged,
+    span: int,
+    history: Paged | None,
+    picks: Tensor | None,
+    out: Tensor,
+) -> None:
+    count, heads, dim = q.shape
+    tile = tiles.attention(q, window)
+    parts = 1
+    scratch: tuple[Tensor | None, ...] = (None, None, None)
+    if history is not None and picks is None and count <= tiles.DECODE_ROWS:
+        # Few tokens with up to 8,192 entries each would leave most of the device idle.
+        parts = min(2 * tiles.DECODE_ROWS // count, MOST_PARTS)
+        totals, tallies = (sink.new_empty(count, parts, heads, size) for size in (dim, 2))
+        scratch = (totals, tallies, q.new_empty(count, dtype=torch.int32))
+    older = (None, None, 0, 0, 1, 1) if history is None else (*paged_args(history), history.ratio)
+    _attention[count * triton.cdiv(heads, tile.rows), parts](
+        q, q.stride(0), heads, float(eps), sink, rotation, batch.slot, batch.position, batch.window_from, span,
+        *paged_args(window), *older, picks, 0 if picks is None else picks.shape[1], *scratch, out,
+        rotation.shape[1], tile.rows, tile.cols, **format_args(window), **tile.options,
+    )  # fmt: skip
+    if parts > 1:
+        _merge[count, triton.cdiv(heads, 4)](*scratch, parts, heads, sink, rotation, out, rotation.shape[1], dim, 4)

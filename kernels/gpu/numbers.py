@@ -1,0 +1,120 @@
+"""Number formats inside kernels.
+
+Triton's interpreter is silently wrong for bfloat16 arithmetic and for rounding to bfloat16 or E4M3, and sm_80 has
+no FP8 type. So FP8 and FP4 are handled as integers, and bfloat16 only through `cast`, `times` and `dot`.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOWEST = tl.constexpr(-(2**31))
+"""Below the `ordered` key of every float."""
+
+
+@triton.jit
+def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Between float32 and bfloat16, to nearest even."""
+    if x.dtype == dtype:
+        y = x
+    elif not INTERPRETED:
+        y = x.to(dtype)
+    elif dtype == tl.float32:
+        y = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        y = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return y
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float32, and zero where masked."""
+    return cast(tl.load(pointers, mask, other=0.0), tl.float32)
+
+
+@triton.jit
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, cast(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b: on tensor cores for bfloat16, and without TF32's rounding for float32."""
+    if INTERPRETED or a.dtype == tl.float32:
+        total = tl.dot(cast(a, tl.float32), cast(b, tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@triton.jit
+def times(x: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """bfloat16 x times the E8M0 numbers `exponents`, which is exact."""
+    power = (exponents.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+    return cast(cast(x, tl.float32) * cast(power, tl.float32), tl.bfloat16) if INTERPRETED else x * power
+
+
+@triton.jit
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Bytes to bfloat16. Moved to the low end of its exponent, their bits are the value / 2^120, subnormals too."""
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 4) & -0x7810  # 0x87F0
+    return times(bits.to(tl.bfloat16, bitcast=True), tl.full((1,), 127 + 120, tl.int16))
+
+
+@triton.jit
+def from_e2m1(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """Codes [R, C], one in the low nibble of each integer, and their exponents [R, C / 32], to bfloat16."""
+    bits = (codes.to(tl.int16) << 12 >> 6) & -0x7E40  # 0x81C0: as above, the value / 2^126
+    values = times(bits.to(tl.bfloat16, bitcast=True), tl.full((1,), 127 + 126, tl.int16))
+    groups = tl.reshape(values, (codes.shape[0], codes.shape[1] // 32, 32))
+    return tl.reshape(times(groups, exponents[:, :, None]), (codes.shape[0], codes.shape[1]))
+
+
+@triton.jit
+def nibbles(packed: tl.tensor) -> tl.tensor:
+    """Bytes [R, C / 2] as `from_e2m1` takes them."""
+    return tl.reshape(tl.join(packed, packed >> 4), (packed.shape[0], packed.shape[1] * 2))
+
+
+@triton.jit
+def _quantise(
+    x: tl.tensor, GROUP: tl.constexpr, FLOOR: tl.constexpr, LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr, BIAS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The unsigned codes of x [R, C] in a small float whose largest value has the float32 bits LARGEST."""
+    groups = tl.reshape(tl.abs(x), (x.shape[0], x.shape[1] // GROUP, GROUP))
+    # ceil(log2(amax / largest)) + 127, on the bits: a GPU's division is not correctly rounded.
+    peak = tl.maximum(tl.max(groups, 2).to(tl.int32, bitcast=True), FLOOR)
+    exponents = ((peak - LARGEST + 0x7FFFFF) >> 23) + 127
+    inverse = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    size = tl.reshape(groups * inverse[:, :, None], (x.shape[0], x.shape[1]))
+
+    CUT: tl.constexpr = 23 - MANTISSA
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + ((1 << (CUT - 1)) - 1) + (bits >> CUT & 1)) >> CUT) - ((127 - BIAS) << MANTISSA)
+    # Adding a number whose last place is the subnormals' spacing makes the adder round to it.
+    subnormal = (size + (1 << (CUT + 1 - BIAS))).to(tl.int32, bitcast=True) & 0xF
+    return tl.where(bits < ((128 - BIAS) << 23), subnormal, normal), exponents
+
+
+@triton.jit
+def to_e4m3(x: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """int32 codes of float32 x [R, C], and an exponent per GROUP channels."""
+    codes, exponents = _quantise(x, GROUP, 0x38D1B717, 0x43E00000, 3, 7)  # 1e-4 and 448
+    return codes | (x.to(tl.int32, bitcast=True) >> 24 & 0x80), exponents
+
+
+@triton.jit
+def to_e2m1(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """int32 codes of float32 x [R, C], and an exponent per 32 channels."""
+    codes, exponents = _quantise(x, 32, 0x01C00000, 0x40C00000, 1, 1)  # 6 * 2^-126 and 6
+    return codes | tl.where(x < 0, 8, 0), exponents
+
+
+@triton.jit
+def ordered(x: tl.tensor) -> tl.tensor:
+    """int32 keys that sort as float32 x does. Both zeros have one key, and NaN has a place like any number."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

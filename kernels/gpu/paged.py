@@ -1,0 +1,104 @@
+"""Finding, reading and writing cache rows. `rows.RowFormat` gives the layouts."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsv4.kernels import rows
+from dsv4.kernels.gpu.numbers import cast, from_e2m1, from_e4m3, nibbles, store, times, to_e2m1, to_e4m3
+from dsv4.kernels.operands import Paged
+
+PAGE_ROWS = tl.constexpr(rows.PAGE_ROWS)
+FP8_CHANNELS = tl.constexpr(448)
+
+
+def paged_args(paged: Paged) -> tuple[Tensor, Tensor, int, int, int]:
+    """A kernel's `data, table, table_width, base, BLOCK_ROWS`."""
+    return paged.store.data, paged.table, paged.table.stride(0), paged.base, paged.block_rows
+
+
+def format_args(paged: Paged) -> dict[str, Any]:
+    form = paged.store.format
+    return {"FORMAT": form.name, "DIM": form.dim, "RECORD": form.value_bytes, "PAGE": form.page_bytes}
+
+
+@triton.jit
+def locate(
+    table: tl.tensor, table_width: tl.tensor, base: tl.tensor, BLOCK_ROWS: tl.constexpr,
+    slot: tl.tensor, row: tl.tensor, held: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The int64 locations of sequences' rows. The table is read only where they are `held`."""
+    block = tl.load(table + slot.to(tl.int64) * table_width + row // BLOCK_ROWS, held, other=0)
+    return base + block.to(tl.int64) * BLOCK_ROWS + row % BLOCK_ROWS
+
+
+@triton.jit
+def _records(
+    data: tl.tensor, locations: tl.tensor, RECORD: tl.constexpr, PAGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As [R, 1]: each row's value record, its page's first scale record, and its place in the page."""
+    page = data + (locations // PAGE_ROWS * PAGE)[:, None]
+    place = (locations % PAGE_ROWS).to(tl.int32)[:, None]
+    return page + place * RECORD, page + PAGE_ROWS * RECORD, place
+
+
+@triton.jit
+def read_rows(
+    data: tl.tensor, locations: tl.tensor, held: tl.tensor, dtype: tl.constexpr,
+    FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Rows [R, DIM]. Those not `held` are zero and are not touched. Every quantised value is a bfloat16."""
+    values, scales, place = _records(data, locations, RECORD, PAGE)
+    channel, mask = tl.arange(0, DIM)[None, :], held[:, None]
+    if FORMAT == "kv_fp8":
+        group = tl.arange(0, 8)[None, :]
+        exponents = tl.load(scales + place * 8 + group, mask, other=0)
+        plain = from_e4m3(tl.load(values + channel, mask & (channel < FP8_CHANNELS), other=0))
+        plain = times(tl.reshape(plain, (locations.shape[0], 8, 64)), exponents[:, :, None])
+        # As bfloat16s, the rotated channels are numbers 224 to 287 of the record.
+        halves = values.to(tl.pointer_type(tl.bfloat16)) + (channel - FP8_CHANNELS // 2)
+        rotated = tl.load(halves, mask & (channel >= FP8_CHANNELS), other=0.0)
+        x = tl.where(channel < FP8_CHANNELS, tl.reshape(plain, (locations.shape[0], DIM)), rotated)
+    elif FORMAT == "index_fp8":
+        scale = tl.load(scales.to(tl.pointer_type(tl.int32)) + place, mask, other=0)
+        x = times(from_e4m3(tl.load(values + channel, mask, other=0)), scale >> 23)
+    elif FORMAT == "index_fp4":
+        exponents = tl.load(scales + place * (DIM // 32) + tl.arange(0, DIM // 32)[None, :], mask, other=0)
+        x = from_e2m1(nibbles(tl.load(values + tl.arange(0, DIM // 2)[None, :], mask, other=0)), exponents)
+    elif FORMAT == "bf16":
+        x = tl.load(values.to(tl.pointer_type(tl.bfloat16)) + channel, mask, other=0.0)
+    else:
+        x = tl.load(values.to(tl.pointer_type(tl.float32)) + channel, mask, other=0.0)
+    return cast(x, dtype)
+
+
+@triton.jit
+def write_rows(
+    data: tl.tensor, locations: tl.tensor, held: tl.tensor, x: tl.tensor,
+    FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Quantise float32 x [R, DIM] into those of `locations` that are `held`."""
+    values, scales, place = _records(data, locations, RECORD, PAGE)
+    channel, mask = tl.arange(0, DIM)[None, :], held[:, None]
+    if FORMAT == "kv_fp8":
+        codes, exponents = to_e4m3(x, 64)
+        group = tl.arange(0, 8)[None, :]
+        tl.store(values + channel, codes.to(tl.uint8), mask & (channel < FP8_CHANNELS))
+        halves = values.to(tl.pointer_type(tl.bfloat16)) + (channel - FP8_CHANNELS // 2)
+        store(halves, x, mask & (channel >= FP8_CHANNELS))
+        tl.store(scales + place * 8 + group, tl.where(group < 7, exponents, 0).to(tl.uint8), mask)
+    elif FORMAT == "index_fp8":
+        codes, exponents = to_e4m3(x, DIM)
+        tl.store(values + channel, codes.to(tl.uint8), mask)
+        tl.store(scales.to(tl.pointer_type(tl.int32)) + place, exponents << 23, mask)
+    elif FORMAT == "index_fp4":
+        codes, exponents = to_e2m1(x)
+        even, odd = tl.split(tl.reshape(codes, (x.shape[0], DIM // 2, 2)))
+        tl.store(values + tl.arange(0, DIM // 2)[None, :], (even | odd << 4).to(tl.uint8), mask)
+        tl.store(scales + place * (DIM // 32) + tl.arange(0, DIM // 32)[None, :], exponents.to(tl.uint8), mask)
+    elif FORMAT == "bf16":
+        store(values.to(tl.pointer_type(tl.bfloat16)) + channel, x, mask)
+    else:
+        store(values.to(tl.pointer_type(tl.float32)) + channel, x, mask)

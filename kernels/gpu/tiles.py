@@ -1,0 +1,86 @@
+"""The tile table. A choice depends on the row count's range, the dtypes and the device's shared memory, no more."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+from torch import Tensor
+
+from dsv4.kernels.operands import Paged, Weight
+
+FEW_ROWS = 16
+DECODE_ROWS = 256
+GATHERED_DECODE_ROWS = 2048
+WARM_ROWS = (1, FEW_ROWS, 64, DECODE_ROWS, GATHERED_DECODE_ROWS, GATHERED_DECODE_ROWS + 1)
+"""Running each op at these row counts compiles all its variants, also where the experts see a multiple of them."""
+
+ROOMY = 160 << 10
+"""Shared memory from which the full tiles fit: A100, H100 and B200 have it, MI300 does not."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program's product: `rows` tokens or heads by `cols` weight rows or keys, `depth` channels at a time."""
+
+    rows: int
+    cols: int
+    depth: int = 0
+    warps: int = 4
+    stages: int = 2
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return ROOMY
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+def without_tensor_cores(x: Tensor, other_is_float32: bool) -> bool:
+    """Float32 operands are held in registers, so their tiles are small. The interpreter is faster with large ones."""
+    return (x.dtype == torch.float32 or other_is_float32) and x.device.type != "cpu"
+
+
+def _matrix(x: Tensor, weight: Weight, few: int, some: int) -> Tile:
+    if without_tensor_cores(x, weight.data.dtype == torch.float32):
+        return Tile(16, 64, 32)
+    roomy = shared_bytes(x.device) >= ROOMY
+    if len(x) <= few:
+        return Tile(16, 64, 128, stages=4 if roomy else 2)
+    if len(x) <= some:
+        return Tile(64, 64, 128, stages=3 if roomy else 2)
+    return Tile(128, 128, 64, warps=8, stages=3 if roomy else 2)
+
+
+def dense(x: Tensor, weight: Weight) -> Tile:
+    return _matrix(x, weight, FEW_ROWS, DECODE_ROWS)
+
+
+def experts(x: Tensor, weight: Weight) -> Tile:
+    """An expert gets about one row in 50."""
+    return _matrix(x, weight, DECODE_ROWS, GATHERED_DECODE_ROWS)
+
+
+def mix(y: Tensor) -> Tile:
+    """Here `cols` is a program's share of the hidden channels: few rows need many shares to fill the device."""
+    if len(y) <= DECODE_ROWS or without_tensor_cores(y, False):
+        return Tile(16, 128, 32, stages=1)
+    return Tile(64, 512, 32, warps=8, stages=1)
+
+
+def attention(q: Tensor, window: Paged) -> Tile:
+    if without_tensor_cores(q, window.store.format.name == "float32") or shared_bytes(q.device) < ROOMY:
+        return Tile(16, 16, warps=4, stages=1)
+    return Tile(min(max(triton.next_power_of_2(q.shape[1]), 16), 64), 32, warps=8, stages=2)
+
+
+def scores(q: Tensor, keys: Paged) -> Tile:
+    heads = max(triton.next_power_of_2(q.shape[1]), 16)
+    if without_tensor_cores(q, keys.store.format.name == "float32"):
+        return Tile(heads, 16, warps=8, stages=1)
+    return Tile(heads, 128)
