@@ -6,6 +6,7 @@ on the meta device needs only headers. The storage format comes from the headers
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -99,7 +100,8 @@ class Weights:
             raise SetupError(f"tensor {min(self._unused)}{more} has no place in the model that config.json describes")
 
     def load(self, read: Reader, label: str = "Loading weights") -> None:
-        with tqdm(desc=label, total=sum(size for size, _ in self._fills), unit="B", unit_scale=True) as progress:
+        total, interval = sum(size for size, _ in self._fills), 0.1 if sys.stderr.isatty() else 2
+        with tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=interval) as progress:
             for size, fill in self._fills:
                 fill(read)
                 progress.update(size)

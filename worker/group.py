@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import select
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-FOREVER = timedelta(days=3650)
+NAP_SECONDS = 1.0
+"""An idle group agrees this often even so. That makes up for a lost ring, and shows a dead peer."""
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -37,7 +39,7 @@ class Solo:
         out.copy_(rows)
 
     def sleep(self, has_work: Callable[[], bool]) -> None:
-        """Block until some rank has work. All ranks call this together."""
+        """Block until some rank may have work. All ranks call this together."""
         self._bell.clear()
         if not has_work():
             self._bell.wait()
@@ -47,30 +49,28 @@ class Solo:
         self._bell.set()
 
 
-def listen(host: str) -> socket.socket:
-    """Rank 0's meeting place. Left to itself, torch would listen on every interface."""
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+def address_family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 class Group(Solo):
-    """Ranks in separate processes: gloo on the host, and NCCL for rows on GPUs."""
+    """Ranks in separate processes: gloo on the host, NCCL for rows on GPUs, and a datagram to wake each other."""
 
-    def __init__(
-        self, rank: int, size: int, host: str, port: int, device: torch.device, listener: socket.socket | None = None
-    ) -> None:
-        """Join the others at rank 0's `host` and `port`. Rank 0 passes the socket that it got from `listen`."""
+    def __init__(self, rank: int, size: int, store: dist.Store, host: str, device: torch.device) -> None:
+        """Meet the others at `store`. They reach this rank at `host`."""
         self.rank, self.size = rank, size
-        descriptor = listener.detach() if listener else None
-        self._store = dist.TCPStore(host, port, size, rank == 0, master_listen_fd=descriptor)
-        dist.init_process_group("gloo", store=self._store, rank=rank, world_size=size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         self._rows = dist.new_group(backend="nccl") if device.type == "cuda" else None
-        # A client is held while it waits, so ringing needs another.
-        self._ringer = dist.TCPStore(host, port, is_master=False, wait_for_workers=False)
-        self._lock = threading.Lock()
-        self._asleep = False
-        self._naps = 0
+        self._socket = socket.socket(address_family(host), socket.SOCK_DGRAM)
+        self._socket.bind((host, 0))
+        self._socket.setblocking(False)
+        self._addresses = [self._socket.getsockname()] * size
+        dist.all_gather_object(self._addresses, self._socket.getsockname())
 
     def agree(self, values: Sequence[int]) -> list[list[int]]:
+        with suppress(OSError):  # earlier rings are spent: a rank whose work this agreement misses will ring again
+            while True:
+                self._socket.recv(1)
         everyone = torch.empty(self.size * len(values), dtype=torch.int64)
         _all_gather(everyone, torch.tensor(values, dtype=torch.int64))
         return everyone.view(self.size, -1).tolist()
@@ -91,19 +91,14 @@ class Group(Solo):
             torch.sum(parts, 0, out=out)
 
     def sleep(self, has_work: Callable[[], bool]) -> None:
-        if self.rank == 0:  # an agreement lies between two naps, so nobody waits for the last one's key
-            self._store.delete_key(f"wake/{self._naps}")
-        with self._lock:
-            self._naps += 1
-            self._asleep = True
         if has_work():
             self.wake()
-        self._store.wait([f"wake/{self._naps}"], FOREVER)
-        with self._lock:
-            self._asleep = False
+        else:
+            waiter = select.poll()
+            waiter.register(self._socket, select.POLLIN)
+            waiter.poll(1000 * NAP_SECONDS)
 
     def wake(self) -> None:
-        with self._lock:
-            if self._asleep:
-                self._asleep = False
-                self._ringer.set(f"wake/{self._naps}", "1")
+        for address in self._addresses:
+            with suppress(OSError):
+                self._socket.sendto(b"!", address)

@@ -81,3 +81,12 @@ class CacheEvent(NamedTuple):
     leaf: str
     key: bytes
     gained: bool
+
+
+class Report(NamedTuple):
+    """All that one step changed."""
+
+    taken: Sequence[str] = ()  # requests that `load` counts from now on
+    outputs: Sequence[Output] = ()
+    events: Sequence[CacheEvent] = ()
+    load: Load = Load()

@@ -1,0 +1,50 @@
+"""The `dsv4` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from dsv4.cluster.config import parse_config, read_config_file
+from dsv4.model.config import SetupError
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a folder or a Hugging Face id (default: a small demo)")
+    add("--config", type=Path, metavar="FILE", help="a YAML file of config keys; flags override it")
+    add("--host", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, help="default: 8000; 0 picks a free one")
+    add("--groups", type=int, metavar="N", help="copies of the model (default: 1)")
+    add("--dp-size", type=int, metavar="N", help="workers that share one copy's experts (default: 1)")
+    add("--precision", choices=["native", "float32"], help="default: native, the checkpoint's own numerics")
+    add("--max-model-len", type=int, metavar="N", help="default: the most that the model and the cache allow")
+    add("--max-batch-tokens", type=int, metavar="N", help="rows in one step of one worker")
+    add("--speculative-tokens", type=int, metavar="K", help="only 0: this release has no drafter")
+    add("--ray-address", metavar="ADDRESS", help="join this Ray cluster, in place of starting one")
+    parser.set_defaults(run=_serve)
+
+
+def _serve(args: argparse.Namespace) -> int:
+    flags = {key: value for key, value in vars(args).items() if value is not None and key not in ("config", "run")}
+    config = parse_config((read_config_file(args.config) if args.config else {}) | flags)
+
+    from dsv4.cluster.launch import serve  # slow to import, so after the config is known to be good
+
+    return serve(config)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dsv4", description="A DeepSeek-V4 serving cluster on Ray.")
+    parser.add_argument("--version", action="version", version=version("dsv4-serve"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_serve(commands.add_parser("serve", help="serve a model until Ctrl-C"))
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except SetupError as error:
+        print(f"dsv4: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,147 @@
+"""An ingress's connections to the workers: it finds them, places requests, and hands out their outputs."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from dsv4.cluster import wire
+from dsv4.cluster.errors import ApiError
+from dsv4.cluster.router import Router, WorkerView
+from dsv4.cluster.wire import Address, Frame, Hello
+from dsv4.worker.messages import Output, Request
+from dsv4.worker.prefix import Hashes
+
+logger = logging.getLogger(__name__)
+SILENT_SECONDS = 10 * wire.HEARTBEAT_SECONDS
+
+
+class Link:
+    """The connection to one worker."""
+
+    def __init__(self, hello: Hello, writer: asyncio.StreamWriter) -> None:
+        self.view, self.writer = WorkerView(hello), writer
+        self.jobs: dict[str, Job] = {}
+        self.heard = time.monotonic()
+        self.draining = False
+
+    def take(self, frame: Frame) -> None:
+        self.heard, self.draining = time.monotonic(), frame.draining
+        if not self.view.apply(frame):  # before the outputs, so that a client's next request finds its blocks
+            wire.send(self.writer, wire.RESYNC)
+        for values in frame.outputs:
+            if job := self.jobs.get(values[0]):
+                job.deliver(Output(*values))
+
+
+class Job:
+    """A placed request. Iterate it for its outputs, and `close` it whatever happens."""
+
+    def __init__(self, request: Request, link: Link) -> None:
+        self.id, self.worker, self._link = request.id, link.view.hello.id, link
+        self._outputs: asyncio.Queue[Output] = asyncio.Queue()  # bounded by the request's max_tokens
+        self._prefilling = True
+        link.jobs[self.id] = self
+        wire.send(link.writer, request)
+
+    def deliver(self, output: Output) -> None:
+        if self._prefilling and (output.tokens or output.finish):
+            self._prefilling = False
+            self._link.view.settle(self.id)
+        if output.finish:
+            del self._link.jobs[self.id]
+        self._outputs.put_nowait(output)
+
+    async def __aiter__(self) -> AsyncIterator[Output]:
+        while not (output := await self._outputs.get()).error:
+            yield output
+            if output.finish:
+                return
+        raise ApiError({"refused": 400, "failed": 500}.get(output.finish or "", 503), output.error)
+
+    def close(self, reason: str = "the request was aborted") -> None:
+        """Abort the request, unless it has finished."""
+        if self.id in self._link.jobs:
+            wire.send(self._link.writer, self.id)
+            self.deliver(Output(self.id, finish="lost", error=reason))
+
+
+class Fleet:
+    def __init__(self, discover: Callable[[], Awaitable[Sequence[Address]]], max_waiting: int) -> None:
+        self._discover, self._router = discover, Router(max_waiting)
+        self._links: dict[str, Link] = {}
+        self._readers: dict[str, asyncio.Task[None]] = {}
+        self.strides: frozenset[int] = frozenset()
+        """Those of the hash chains that routing will ask for. Any thread may read this."""
+        self._watcher = asyncio.create_task(self._watch())
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for link in self._links.values() for job in link.jobs.values()]
+
+    def serving(self) -> list[WorkerView]:
+        """The workers of groups whose every rank is connected, heard from and not draining."""
+        since = time.monotonic() - SILENT_SECONDS
+        alive = [link.view for link in self._links.values() if link.heard > since and not link.draining]
+        ranks = Counter(view.hello.group for view in alive)
+        return [view for view in alive if ranks[view.hello.group] == view.hello.group_size]
+
+    def max_model_len(self) -> int:
+        """The length that every serving worker can take."""
+        return min(view.hello.max_model_len for view in self._serving_or_fail())
+
+    def submit(self, request: Request, hashes: Hashes) -> Job:
+        length = len(request.prompt)
+        choice = self._router.pick(self._serving_or_fail(), hashes, length, 0 if request.score_prompt else length - 1)
+        if choice is None:
+            raise ApiError(429, "every worker's queue is full; try again shortly", code="overloaded")
+        view, hit = choice
+        view.place(request.id, hashes, length, hit)
+        return Job(request, self._links[view.hello.id])
+
+    def status(self) -> list[dict[str, Any]]:
+        serving, views = self.serving(), [link.view for link in self._links.values()]
+        return [
+            {key: getattr(view.hello, key) for key in ("id", "group", "rank", "pid", "max_model_len")}
+            | {"healthy": view in serving}
+            | view.load._asdict()
+            for view in sorted(views, key=lambda view: (view.hello.group, view.hello.rank))
+        ]
+
+    def _serving_or_fail(self) -> list[WorkerView]:
+        if views := self.serving():
+            return views
+        raise ApiError(503, "no group of workers can serve just now; try again shortly")
+
+    async def _watch(self) -> None:
+        while True:
+            try:
+                for address in await self._discover():
+                    if address.id not in self._readers:
+                        self._readers[address.id] = asyncio.create_task(self._read(address))
+            except Exception as error:  # Serve has no running worker yet, or one is dying
+                logger.debug("No workers were found: %r", error)
+            await asyncio.sleep(2 if self._links else 0.2)
+
+    async def _read(self, address: Address) -> None:
+        writer = None
+        try:
+            with suppress(OSError):
+                reader, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), 5)
+                writer.write(address.secret)
+                async for messages in wire.receive(reader):
+                    if address.id not in self._links:
+                        self._links[address.id] = new = Link(Hello(*messages.pop(0)), writer)
+                        self.strides |= {leaf.stride for leaf in new.view.geometry.leaves}
+                    for message in messages:
+                        self._links[address.id].take(Frame(*message))
+        finally:
+            del self._readers[address.id]
+            if writer:
+                writer.close()
+            if link := self._links.pop(address.id, None):
+                for job in list(link.jobs.values()):
+                    job.close(f"worker {address.id} was lost; send the request again")

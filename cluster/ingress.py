@@ -1,0 +1,38 @@
+"""The ingress as a Serve replica: the HTTP routes, over the workers that Serve says are running."""
+
+import asyncio
+
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from dsv4.cluster.api import Api
+from dsv4.cluster.config import Config
+from dsv4.cluster.fleet import Fleet
+from dsv4.cluster.text import Vocabulary
+from dsv4.cluster.wire import Address
+from dsv4.model.config import ModelConfig
+from dsv4.model.source import locate
+
+
+class Ingress:
+    async def __init__(self, config: Config, source: str | None, workers: DeploymentHandle) -> None:  # type: ignore[misc]
+        async def discover() -> list[Address]:
+            replies = await workers.broadcast("address").results_async(timeout_s=5, return_exceptions=True)
+            return [reply for reply in replies if isinstance(reply, Address)]
+
+        folder = await asyncio.to_thread(locate, source, weights=False)
+        vocab_size = ModelConfig.from_folder(folder).vocab_size
+        self._config = config
+        self._api = Api(Fleet(discover, config.max_waiting), Vocabulary(folder), vocab_size, config.names)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._api.app
+
+    async def ready(self) -> int:
+        """Wait until every worker serves. Returns the longest request that they take."""
+        while len(self._api.fleet.serving()) < self._config.workers:
+            await asyncio.sleep(0.05)
+        return self._api.fleet.max_model_len()
+
+    async def drain(self) -> None:
+        await self._api.drain(self._config.drain_seconds)

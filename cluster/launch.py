@@ -1,0 +1,102 @@
+"""`dsv4 serve`: check the setup, start or join Ray, run the application, and drain it at the end."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from dsv4.cluster.config import Config
+from dsv4.cluster.local_ray import local_ray
+from dsv4.cluster.text import Vocabulary
+from dsv4.model.config import ModelConfig, SetupError
+from dsv4.model.source import locate
+
+APP_NAME = "dsv4"
+
+
+def serve(config: Config) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if address := config.ray_address or os.environ.get("RAY_ADDRESS"):
+        with _joined_ray(address):
+            _run(config, None, own_ray=False)
+        return 0
+
+    # Whatever can be known to fail does so here, in plain words, before any process starts.
+    config = replace(config, port=_free_port(config.host, config.port))
+    ModelConfig.from_folder(folder := locate(config.model, weights=False)).own_experts(0, config.dp_size)
+    Vocabulary(folder)
+    import torch
+
+    from dsv4.worker.engine import check_setup
+
+    config = config.on_cluster_with(torch.cuda.device_count())
+    check_setup(folder := locate(config.model), config, config.dp_size)
+    with local_ray(gpus=torch.cuda.device_count()):
+        _run(config, str(folder), own_ray=True)
+    return 0
+
+
+@contextmanager
+def _joined_ray(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address, logging_level="error")
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise SetupError(f"cannot join Ray at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _free_port(host: str, port: int) -> int:
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host} port {port} ({error.strerror}); set --host or --port") from None
+
+
+def _run(config: Config, folder: str | None, own_ray: bool) -> None:
+    from ray import serve as ray_serve
+
+    from dsv4.cluster.app import LOGGING, application
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own, which does not drain
+    print(f"Starting {config.groups} group(s) of {config.dp_size} worker(s)...", flush=True)
+    app = application(config, folder)
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    ray_serve.start(http_options={"host": config.host, "port": config.port}, logging_config=LOGGING)
+    try:
+        try:
+            ingress = ray_serve.run(app, name=APP_NAME)
+        except RuntimeError as error:
+            raise SetupError(f"the workers did not start. {error}") from None
+        _announce(config, ingress.ready.remote().result())
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+        print(f"Draining for up to {config.drain_seconds:g} s; signal again to stop at once.", flush=True)
+        with suppress(KeyboardInterrupt, Exception):  # Ray may have got the signal too
+            ingress.drain.remote().result(timeout_s=config.drain_seconds + 5)
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)  # what is left is short, and must not be cut in half
+        if not own_ray:
+            ray_serve.delete(APP_NAME)
+
+
+def _announce(config: Config, max_model_len: int) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
+    body = json.dumps({"model": config.names[0], "prompt": "Hello", "max_tokens": 16})
+    print(f"\nServing {config.names[0]} at {url} (up to {max_model_len:,} tokens a request). Ctrl-C stops it.")
+    if config.model is None:
+        print("This is the demo model: its weights are random, so its text is meaningless.")
+    print(f"\n  curl {url}/v1/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n", flush=True)

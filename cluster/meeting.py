@@ -1,0 +1,41 @@
+"""How the ranks of a gang find each other."""
+
+import ipaddress
+import socket
+import time
+from pathlib import Path
+
+import ray
+import torch.distributed as dist
+from ray.experimental import internal_kv
+from ray.serve.gang import GangContext
+
+from dsv4.worker.group import address_family
+
+MEETING_SECONDS = 600
+
+
+def meeting_place(gang: GangContext, host: str) -> dist.Store:
+    """A store that all ranks share. `host` is this node's address."""
+    if ipaddress.ip_address(host).is_loopback:
+        # All ranks are on this machine. A TCPStore would ask DNS for the name of the loopback address.
+        context = ray.get_runtime_context()
+        path = Path(context.get_temp_dir(), context.get_session_name(), f"dsv4-gang-{gang.gang_id}")
+        return dist.FileStore(str(path), gang.world_size)
+
+    key = f"dsv4/gang/{gang.gang_id}"
+    if gang.rank == 0:
+        listener = socket.create_server((host, 0), family=address_family(host))  # torch would take every interface
+        port = listener.getsockname()[1]
+        internal_kv._internal_kv_put(key, f"{host} {port}")
+        try:
+            return dist.TCPStore(host, port, gang.world_size, is_master=True, master_listen_fd=listener.detach())
+        finally:
+            internal_kv._internal_kv_del(key)
+    deadline = time.monotonic() + MEETING_SECONDS
+    while (found := internal_kv._internal_kv_get(key)) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"rank 0 of group {gang.gang_id} did not appear in {MEETING_SECONDS} s")
+        time.sleep(0.05)
+    first_host, first_port = found.decode().split()
+    return dist.TCPStore(first_host, int(first_port), gang.world_size)

@@ -1,0 +1,84 @@
+"""A worker as a Serve replica: one rank of a gang, its engine, and the port on which it meets the ingress."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from typing import TYPE_CHECKING
+
+import ray
+from ray import serve
+
+from dsv4.cluster.config import Config
+from dsv4.cluster.link import LinkServer
+from dsv4.cluster.wire import Address, Hello
+from dsv4.model.source import locate
+
+if TYPE_CHECKING:
+    from ray.serve.gang import GangContext
+
+    from dsv4.worker.engine import Engine
+
+
+class Worker:
+    async def __init__(self, config: Config, source: str | None) -> None:  # type: ignore[misc]
+        from dsv4.worker.loop import EngineLoop  # torch is imported only where an engine runs
+
+        context, loop = serve.get_replica_context(), asyncio.get_running_loop()
+        gang, host = context.gang_context, ray.util.get_node_ip_address()
+        assert gang
+        threads = config.threads or _fair_threads(context.world_size)
+        engine = await asyncio.to_thread(_build_engine, config, source, gang, host, threads)
+
+        shape = engine.cache.geometry
+        place = context.replica_id.unique_id, gang.gang_id, gang.rank, gang.world_size, os.getpid()
+        hello = Hello(*place, engine.limits.sequences, engine.max_model_len, shape.leaves, shape.replay)
+        self._failure: Exception | None = None
+        self._drain_seconds = config.drain_seconds
+        self._server = LinkServer(hello, lambda commands: self._engine.submit(commands))
+        self._engine = EngineLoop(
+            engine,
+            threads,
+            report=lambda report: loop.call_soon_threadsafe(self._server.publish, report),
+            failed=lambda error: loop.call_soon_threadsafe(self._fail, error),
+        )
+        self._address = await self._server.listen(host)
+
+    async def address(self) -> Address:
+        return self._address
+
+    async def check_health(self) -> None:
+        """A failure here makes Serve restart the whole gang."""
+        if self._failure:
+            raise RuntimeError(f"the engine stopped: {self._failure}")
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends the replica."""
+        if hasattr(self, "_address"):
+            await self._server.drain(self._drain_seconds)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        self._server.close()
+
+
+def _fair_threads(workers: int) -> int:
+    """This node's cores, shared among its part of the workers."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    own = next(node for node in nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    cores = min(int(own["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
+    return max(cores // -(-workers // len(nodes)), 1)
+
+
+def _build_engine(config: Config, source: str | None, gang: GangContext, host: str, threads: int) -> Engine:
+    import torch
+
+    from dsv4.cluster.meeting import meeting_place
+    from dsv4.worker.engine import Engine, pick_device
+    from dsv4.worker.group import Group
+
+    torch.set_num_threads(threads)
+    group = None
+    if gang.world_size > 1:
+        group = Group(gang.rank, gang.world_size, meeting_place(gang, host), host, pick_device(config))
+    return Engine(locate(source), config, group)

@@ -1,0 +1,75 @@
+"""Text to tokens, and tokens back to text as they arrive."""
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders
+
+from dsv4.model.config import SetupError
+
+
+def _byte_of_symbol() -> dict[str, int]:
+    """A byte-level vocabulary spells visible Latin-1 bytes as themselves, and the others from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(hidden)}
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"cannot read {path}: {error}") from None
+        if not isinstance(self._tokenizer.decoder, decoders.ByteLevel):
+            raise SetupError(f"{path} is not a byte-level tokenizer, as DeepSeek-V4's is")
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        byte, added = _byte_of_symbol(), self._tokenizer.get_added_tokens_decoder()
+        self._bytes = {
+            token: added[token].content.encode() if token in added else bytes(map(byte.__getitem__, spelling))
+            for spelling, token in self._tokenizer.get_vocab().items()
+        }
+        self.special = {token for token, entry in added.items() if entry.special}
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode_batch_fast([text])[0].ids  # the batch call releases the GIL
+
+    def bytes_of(self, token: int) -> bytes:
+        """Empty for an ID that the model has and the tokenizer lacks."""
+        return self._bytes.get(token, b"")
+
+    def spell(self, token: int) -> str:
+        """A token on its own. One that is not whole UTF-8 is spelt as OpenAI does."""
+        try:
+            return self.bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+
+
+class TextStream:
+    """Gives out text once it is sure: whole characters that cannot be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str] = ()) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = stops
+        self._held = ""
+        self.length = 0
+        """Characters decoded so far, given out or not."""
+        self.stopped = False
+
+    def push(self, data: bytes, last: bool = False) -> str:
+        new = self._decoder.decode(data, last)
+        self.length += len(new)
+        if not self._stops:
+            return new
+        text = self._held + new
+        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(matches)]
+        unsure = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        sure = len(text) if last else next(unsure, len(text))
+        self._held = text[sure:]
+        return text[:sure]

@@ -1,0 +1,71 @@
+"""The messages between an ingress and a worker: msgpack values, back to back, on one TCP connection.
+
+ingress → worker   the worker's secret, once; then a Request to start it, its ID to abort it, or RESYNC
+worker → ingress   Hello, once; then a Frame for each step, and at least one a second
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+
+from dsv4.worker.messages import CacheEvent, Load, Output
+from dsv4.worker.prefix import Leaf
+
+RESYNC = None
+HEARTBEAT_SECONDS = 1.0
+MAX_BUFFER_BYTES = 256 << 20
+
+
+class Address(NamedTuple):
+    """Where a worker listens. An ingress learns it through Serve, so only Ray's clients have the secret."""
+
+    id: str
+    host: str
+    port: int
+    secret: bytes
+
+
+class Hello(NamedTuple):
+    id: str
+    group: str
+    rank: int
+    group_size: int
+    pid: int
+    slots: int
+    max_model_len: int
+    leaves: Sequence[Leaf]
+    replay: int
+
+
+class Frame(NamedTuple):
+    """One step's news for one ingress."""
+
+    number: int  # counts a connection's frames, so that a lost one shows
+    load: Load
+    taken: Sequence[str] = ()
+    outputs: Sequence[Output] = ()
+    events: Sequence[CacheEvent] = ()
+    snapshot: Mapping[str, Sequence[bytes]] | None = None  # every cached key; it replaces what was known
+    draining: bool = False
+
+
+def send(writer: asyncio.StreamWriter, message: object) -> None:
+    """Never blocks. A peer that has stopped reading is cut off, which bounds the buffer."""
+    if writer.transport.get_write_buffer_size() > MAX_BUFFER_BYTES:
+        writer.transport.abort()
+    if not writer.is_closing():
+        writer.write(msgpack.packb(message))
+
+
+async def receive(reader: asyncio.StreamReader) -> AsyncIterator[list[Any]]:
+    """The messages that have arrived together, until the connection ends. Named tuples come as plain ones."""
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=MAX_BUFFER_BYTES)
+    try:
+        while data := await reader.read(1 << 20):
+            unpacker.feed(data)
+            if messages := list(unpacker):
+                yield messages
+    except ConnectionError:
+        return

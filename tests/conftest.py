@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+pytest.register_assert_rewrite("harness", "hash_routing", "group_runs", "servers")
+
+
+@pytest.fixture(scope="session")
+def mini(tmp_path_factory):
+    """The folder of flash-mini, whose weights come from seed 1."""
+    from harness import make_checkpoint
+
+    return make_checkpoint(tmp_path_factory.mktemp("flash-mini"))
+
+
+@pytest.fixture(scope="session")
+def oracle(mini):
+    from harness import Oracle
+
+    return Oracle(mini)

@@ -1,0 +1,200 @@
+"""Drives engines in tests, and holds their results against the reference."""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from dsv4.kernels.operands import OnlineState
+from dsv4.model.synthetic import write_checkpoint
+from dsv4.worker.engine import Engine
+from dsv4.worker.messages import Request
+from dsv4.worker.settings import EngineSettings
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests/data/flash-mini"
+MINI = json.loads((DATA / "config.json").read_text())
+CASES = {case["name"]: case for case in json.loads((DATA / "expected.json").read_text())["cases"]}
+TOLERANCE = 2e-3
+
+FLASH = MINI | {
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0] + [4, 128] * 20 + [4, 0],
+    "num_attention_heads": 64,
+    "o_groups": 8,
+    "q_lora_rank": 1024,
+    "o_lora_rank": 1024,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 2048,
+    "index_n_heads": 64,
+    "index_topk": 512,
+}
+PRO = FLASH | {
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, 128] + [4, 128] * 29 + [4, 0],
+    "num_attention_heads": 128,
+    "o_groups": 16,
+    "q_lora_rank": 1536,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+    "index_topk": 1024,
+}
+
+
+def make_checkpoint(folder, config=MINI, seed=1):
+    write_checkpoint(config, folder, seed)
+    for name in ("tokenizer.json", "tokenizer_config.json", "expected.json"):
+        shutil.copyfile(DATA / name, folder / name)
+    return folder
+
+
+def make_engine(folder, group=None, ops=None, **settings):
+    defaults = {"precision": "float32", "cache_mb": 128, "max_num_seqs": 8}
+    return Engine(folder, EngineSettings(**defaults | settings), group, ops)
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(3, 1015), k=length)
+
+
+def request(name, tokens, max_tokens=4, **options):
+    return Request(str(name), tokens, max_tokens, **{"logprobs": 0, "ignore_eos": True} | options)
+
+
+def case_request(name, max_tokens=8, label=None, **options):
+    return request(label or name, CASES[name]["prompt"], max_tokens, **options)
+
+
+@dataclass
+class Result:
+    request: Request
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached: int = 0
+    finish: str | None = None
+    error: str | None = None
+
+
+def poison(engine):
+    """Fill with NaN all cache memory that nobody holds: free blocks, and free slots' states."""
+    memory = engine.runner.cache
+    free = {
+        leaf: torch.tensor(pool.free, dtype=torch.int64, device=memory.device)
+        for leaf, pool in engine.cache.pools.items()
+    }
+    if last := getattr(engine, "poisoned", None):  # blocks that were free last time hold NaN still
+        fresh = {leaf: blocks[~torch.isin(blocks, last[leaf])] for leaf, blocks in free.items()}
+    engine.poisoned, free = free, fresh if last else free
+    slots = engine.scheduler.free_slots
+    for layer in memory.layers:
+        fill_blocks(layer.window, free["swa"])
+        for destination in filter(None, (layer.history, layer.index)):
+            fill_blocks(destination.rows, free[f"c{destination.rows.ratio}"])
+            if isinstance(destination.state, OnlineState):
+                destination.state.running[slots] = torch.nan
+            else:
+                destination.state.recent[slots] = torch.nan
+                destination.state.resume[free["swa"]] = torch.nan
+
+
+def fill_blocks(paged, blocks):
+    data, form = paged.store.data, paged.store.format
+    rows = paged.base + (blocks[:, None] * paged.block_rows + torch.arange(paged.block_rows, device=data.device))
+    for offset, size in ((0, form.value_bytes), (64 * form.value_bytes, form.scale_bytes)):
+        if size:
+            data[:, offset : offset + 64 * size].unflatten(1, (64, size))[rows // 64, rows % 64] = 0xFF
+
+
+class Session:
+    """Requests on one engine, with unused memory poisoned before every step."""
+
+    def __init__(self, engine, *requests):
+        self.engine, self.results = engine, {}
+        self.add(*requests)
+
+    def add(self, *requests):
+        for each in requests:
+            self.engine.add(each)
+            self.results[each.id] = Result(each)
+
+    def step(self):
+        poison(self.engine)
+        outputs = self.engine.step()
+        for output in outputs:
+            result = self.results[output.id]
+            result.tokens += output.tokens
+            result.logprobs += [entry.value for entry in output.logprobs]
+            result.prompt_logprobs += [entry.value for entry in output.prompt_logprobs]
+            result.cached, result.finish, result.error = output.cached_tokens, output.finish, output.error
+        return outputs
+
+    def finish(self):
+        for _ in range(20_000):
+            self.step()
+            if self.engine.group_idle:
+                assert_nothing_held(self.engine)
+                return list(self.results.values())
+        raise AssertionError("the engine makes no progress")
+
+
+def run(engine, *requests):
+    return Session(engine, *requests).finish()
+
+
+def assert_nothing_held(engine):
+    assert len(engine.scheduler.free_slots) == engine.limits.sequences
+    assert all(pool.available == pool.size for pool in engine.cache.pools.values())
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(torch.as_tensor(got), torch.as_tensor(want), atol=TOLERANCE, rtol=0)
+
+
+def assert_case(result):
+    """Against DeepSeek's reference code."""
+    case, count = CASES[f"len-{len(result.request.prompt)}"], result.request.max_tokens
+    assert result.tokens == case["tokens"][:count]
+    assert_close(result.logprobs, case["logprobs"][:count])
+    if result.request.score_prompt:
+        assert len(result.prompt_logprobs) == len(case["prompt"]) - 1
+        assert_close(result.prompt_logprobs[-1024:], case["prompt_logprobs"])
+
+
+def assert_same(result, other):
+    assert result.tokens == other.tokens
+    assert_close(result.logprobs, other.logprobs)
+
+
+class Oracle:
+    """`transformers`, in float32."""
+
+    def __init__(self, folder):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
+        self.logprobs = cache(self._logprobs)
+
+    def _logprobs(self, tokens):
+        with torch.no_grad():
+            return self.model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)
+
+    def check(self, result):
+        """The result is the greedy continuation, with the right log-probabilities."""
+        given = list(result.request.prompt)
+        assert len(result.tokens) == result.request.max_tokens
+        logprobs = self.logprobs(tuple(given + result.tokens[:-1]))
+        best = logprobs[len(given) - 1 :].max(1)
+        assert result.tokens == best.indices.tolist()
+        assert_close(result.logprobs, best.values)
+        if result.request.score_prompt:
+            assert_close(result.prompt_logprobs, logprobs[range(len(given) - 1), given[1:]])

@@ -1,0 +1,35 @@
+"""Runs a function on every rank of a real process group."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from dsv4.worker.group import Group
+
+
+def _rank(function, rank, size, folder, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    group = Group(rank, size, dist.FileStore(f"{folder}/store", size), "127.0.0.1", torch.device("cpu"))
+    result = function(group, *args)
+    dist.barrier()
+    return result
+
+
+def on_ranks(size, function, *args, timeout=300):
+    """Each rank's result. A hang is a TimeoutError."""
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(size) as pool:
+        jobs = [pool.apply_async(_rank, (function, rank, size, Path(folder), args)) for rank in range(size)]
+        for _ in range(timeout * 10):
+            for job in jobs:
+                if job.ready():
+                    job.get()  # one rank's failure leaves the others waiting
+            if all(job.ready() for job in jobs):
+                return [job.get() for job in jobs]
+            time.sleep(0.1)
+        raise TimeoutError("the group hangs")
