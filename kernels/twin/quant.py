@@ -39,7 +39,7 @@ def to_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
     exponents = _exponent_above(groups.abs().amax(-1).clamp_min(6 * 2.0**-126) / 6)
     size = groups.abs() / from_e8m0(exponents)[..., None]
     # The values are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
-    codes = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4)).round()
+    codes = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
     codes = (codes.to(torch.uint8) | (groups < 0).to(torch.uint8) << 3).flatten(-2)
     return codes[..., 0::2] | codes[..., 1::2] << 4, exponents
 
