@@ -57,6 +57,37 @@ def norm_rotate_store(
 
 
 @triton.jit
+def _attend(
+    query: tl.tensor, total: tl.tensor, peak: tl.tensor, mass: tl.tensor,
+    data: tl.tensor, table: tl.tensor, table_width: tl.tensor, base: tl.tensor, BLOCK_ROWS: tl.constexpr,
+    slot: tl.tensor, picks: tl.tensor, first: tl.tensor, end: tl.tensor, visible: tl.tensor, KEYS: tl.constexpr,
+    FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Add a source's rows from `first` up to `end`, or those at these places of `picks`, to a running softmax."""
+    # Hoisted out of the loop, the addresses of the tensor cores' operands would take more registers than are left.
+    for left in tl.range(first, end, KEYS, disable_licm=True):
+        row = left + tl.arange(0, KEYS)
+        seen = row < end
+        if picks is not None:
+            row = tl.load(picks + row, seen, other=-1)
+            seen = (row >= 0) & (row < visible)
+        locations = locate(table, table_width, base, BLOCK_ROWS, slot, row, seen)
+        keys = read_rows(data, locations, seen, query.dtype, FORMAT, DIM, RECORD, PAGE)
+
+        # The test always holds. It hides that the first product feeds the second: seeing that, Triton divides it
+        # among the warps by heads alone, and half of them repeat the others' work.
+        shares, kept = tl.full((query.shape[0], KEYS), 0, query.dtype), tl.full(peak.shape, 1, tl.float32)
+        if table_width > 0:
+            logits = dot(query, tl.trans(keys), tl.full((query.shape[0], KEYS), 0, tl.float32))
+            logits = tl.where(seen[None, :], logits * DIM**-0.5, float("-inf"))
+            top = tl.maximum(peak, tl.max(logits, 1))
+            kept, exact = tl.exp(peak - top), tl.exp(logits - top[:, None])
+            peak, mass, shares = top, mass * kept + tl.sum(exact, 1), cast(exact, query.dtype)
+        total = dot(shares, keys, total * kept[:, None])
+    return total, peak, mass
+
+
+@triton.jit
 def _finish(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, token: tl.tensor, head: tl.tensor, heads: tl.tensor,
     sink: tl.tensor, rotation: tl.tensor, out: tl.tensor, ROTATED: tl.constexpr,
@@ -66,8 +97,14 @@ def _finish(
     top = tl.maximum(peak, logit)
     kept = tl.exp(peak - top)
     y = total * (kept / (mass * kept + tl.exp(logit - top)))[:, None]
-    offsets = (token * heads + head)[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-    store(out + offsets, rotate(y, rotation + token * ROTATED, ROTATED, True), (head < heads)[:, None])
+    starts, real = out + (token * heads + head)[:, None] * total.shape[1], (head < heads)[:, None]
+    store(starts + tl.arange(0, total.shape[1])[None, :], y, real)
+    # Read back, the rotated channels are a tile of their own. Turning the whole one would not fit in registers.
+    tl.debug_barrier()
+    last = starts + total.shape[1] - ROTATED + tl.arange(0, ROTATED)[None, :]
+    turned = rotate(load(last, real), rotation + token * ROTATED, ROTATED, True)
+    tl.debug_barrier()
+    store(last, turned, real)
 
 
 @triton.jit(
@@ -87,10 +124,10 @@ def _attention(
     FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One part of one token's keys. A token whose keys make a single part is finished here, others in `_merge`."""
-    dtype: tl.constexpr = q.dtype.element_ty
     head_tiles = (heads + HEADS - 1) // HEADS
     token, part = (tl.program_id(0) // head_tiles).to(tl.int64), tl.program_id(1)
-    head, channel = tl.program_id(0) % head_tiles * HEADS + tl.arange(0, HEADS), tl.arange(0, DIM)[None, :]
+    first_head = tl.program_id(0) % head_tiles * HEADS
+    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, DIM)[None, :]
     slot, position = tl.load(slots + token), tl.load(positions + token)
 
     # The steps go through the window, then through the history. A pad row has none, and so gives zeros.
@@ -107,33 +144,33 @@ def _attention(
     if part >= parts:
         return
 
-    query = load(q + token * q_stride + head[:, None] * DIM + channel, (head < heads)[:, None])
-    # Applied to the logits, the norm spares the unrotated channels a second rounding.
-    factor = inverse_rms(query, DIM, eps) * DIM**-0.5
-    query = cast(rotate(query, rotation + token * ROTATED, ROTATED, False), dtype)
+    # The query takes a trip through its place in `out`: Triton leaves an operand in shared memory only if it comes
+    # straight from a load, and registers cannot hold it beside the sums. A token's parts write the same numbers.
+    for first in range(first_head, tl.minimum(first_head + HEADS, heads), 16):
+        some = first + tl.arange(0, 16)[:, None]
+        x = load(q + token * q_stride + some * DIM + channel, some < heads)
+        x = rotate(x * inverse_rms(x, DIM, eps)[:, None], rotation + token * ROTATED, ROTATED, False)
+        store(out + (token * heads + some) * DIM + channel, x, some < heads)
+    tl.debug_barrier()
+    query = tl.load(out + token * heads * DIM + tl.minimum(head, heads - 1)[:, None] * DIM + channel)
+    tl.debug_barrier()
+
     peak, mass = tl.full((HEADS,), NO_PEAK, tl.float32), tl.full((HEADS,), 0, tl.float32)
     total = tl.full((HEADS, DIM), 0, tl.float32)
-    for step in range(part * part_steps, tl.minimum((part + 1) * part_steps, steps)):
-        recent = oldest + step * KEYS + tl.arange(0, KEYS)
-        seen, data = recent <= position, window
-        locations = locate(window_table, window_width, window_base, WINDOW_ROWS, slot, recent, seen)
-        if history is not None:
-            entry = (step - window_steps) * KEYS + tl.arange(0, KEYS)
-            chosen = (entry >= 0) & (entry < listed)
-            if picks is not None:
-                entry = tl.load(picks + token * pick_count + entry, chosen, other=-1)
-                chosen = (entry >= 0) & (entry < visible)
-            older = locate(history_table, history_width, history_base, HISTORY_ROWS, slot, entry, chosen)
-            data = tl.where(step < window_steps, window, history)
-            locations, seen = tl.where(seen, locations, older), seen | chosen
-        keys = read_rows(data, locations, seen, dtype, FORMAT, DIM, RECORD, PAGE)
-
-        logits = dot(query, tl.trans(keys), tl.full((HEADS, KEYS), 0, tl.float32)) * factor[:, None]
-        logits = tl.where(seen[None, :], logits, float("-inf"))
-        top = tl.maximum(peak, tl.max(logits, 1))
-        kept, shares = tl.exp(peak - top), tl.exp(logits - top[:, None])
-        peak, mass = top, mass * kept + tl.sum(shares, 1)
-        total = dot(cast(shares, dtype), keys, total * kept[:, None])
+    first_step, end_step = part * part_steps, tl.minimum((part + 1) * part_steps, steps)
+    total, peak, mass = _attend(
+        query, total, peak, mass, window, window_table, window_width, window_base, WINDOW_ROWS, slot, None,
+        oldest + first_step * KEYS, tl.minimum(oldest + end_step * KEYS, position + 1), position + 1,
+        KEYS, FORMAT, DIM, RECORD, PAGE,
+    )  # fmt: skip
+    if history is not None:
+        if picks is not None:
+            picks += token * pick_count
+        total, peak, mass = _attend(
+            query, total, peak, mass, history, history_table, history_width, history_base, HISTORY_ROWS, slot, picks,
+            tl.maximum(first_step - window_steps, 0) * KEYS, tl.minimum((end_step - window_steps) * KEYS, listed),
+            visible, KEYS, FORMAT, DIM, RECORD, PAGE,
+        )  # fmt: skip
 
     if totals is None:
         _finish(total, peak, mass, token, head, heads, sink, rotation, out, ROTATED)

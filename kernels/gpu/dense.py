@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dsv4.kernels import operands
 from dsv4.kernels.gpu import tiles
-from dsv4.kernels.gpu.numbers import cast, dot, from_e2m1, from_e4m3, load, nibbles, store
+from dsv4.kernels.gpu.numbers import cast, dot, from_e2m1, from_e4m3, load, store
 from dsv4.kernels.operands import Weight
 
 FP8_BLOCK = tl.constexpr(operands.FP8_BLOCK)
@@ -23,8 +23,8 @@ BAND = 8
 
 
 def weight_args(weight: Weight) -> tuple[Tensor, Tensor | None, int]:
-    """A kernel's `data, scale, depth`. FP8 goes as bytes, since not every GPU knows the type."""
-    return weight.data if weight.scale is None else weight.data.view(torch.uint8), weight.scale, weight.cols
+    """A kernel's `data, scale, depth`. FP8 and FP4 go as the int32 words in which they are decoded."""
+    return weight.data if weight.scale is None else weight.data.view(torch.int32), weight.scale, weight.cols
 
 
 def product_args(weight: Weight, tile: tiles.Tile) -> dict[str, Any]:
@@ -51,25 +51,31 @@ def product(
     dtype: tl.constexpr = tl.float32 if data.dtype.element_ty == tl.float32 else tokens.dtype.element_ty
     starts = lines.to(tl.int64) * depth
     total = tl.full((lines.shape[0], tokens.shape[0]), 0, tl.float32)
-    for step in range((depth + STEP - 1) // STEP):
+    steps = (depth + STEP - 1) // STEP
+    if KIND == "fp4":
+        GROUPS: tl.constexpr = STEP // FP4_GROUP
+        WHOLE: tl.constexpr = 1 if RAGGED else GROUPS  # a row is a multiple of this many groups
+        word_starts = data + tl.multiple_of(starts // 8, 4 * WHOLE)
+        scale_starts = scale + tl.multiple_of(starts // FP4_GROUP, WHOLE)
+        # Loaded a step ahead, because Triton does not prefetch so few bytes.
+        exponents = _columns(scale_starts, 0, depth // FP4_GROUP, GROUPS, RAGGED)
+    elif KIND == "fp8":
+        word_starts = data + tl.multiple_of(starts // 4, 1 if RAGGED else STEP // 4)
+    for step in range(steps):
         column = step * STEP + tl.arange(0, STEP)[None, :]
         mask = real[:, None] & (column < depth) if RAGGED else real[:, None]
         x = tl.trans(cast(tl.load(tokens[:, None] + column, mask, other=0.0), dtype))
         if KIND == "fp4":
-            # The hints: a row has a whole number of groups, and of steps unless it is ragged.
-            WHOLE: tl.constexpr = FP4_GROUP if RAGGED else STEP
-            code_starts = data + tl.multiple_of(starts // 2, WHOLE // 2)
-            scale_starts = scale + tl.multiple_of(starts // FP4_GROUP, WHOLE // FP4_GROUP)
-            codes = _columns(code_starts, step * (STEP // 2), depth // 2, STEP // 2, RAGGED)
-            exponents = _columns(
-                scale_starts, step * (STEP // FP4_GROUP), depth // FP4_GROUP, STEP // FP4_GROUP, RAGGED
-            )
-            total = dot(cast(from_e2m1(nibbles(codes), exponents), dtype), x, total)
+            words = _columns(word_starts, step * (STEP // 8), depth // 8, STEP // 8, RAGGED)
+            w = cast(from_e2m1(words, exponents), dtype)
+            following = tl.minimum(step + 1, steps - 1) * GROUPS
+            exponents = _columns(scale_starts, following, depth // FP4_GROUP, GROUPS, RAGGED)
+            total = dot(w, x, total)
         elif KIND == "fp8":
             # The scale multiplies the sum: it need not be a power of two, and would round a bfloat16 weight.
             blocks = (depth + FP8_BLOCK - 1) // FP8_BLOCK
             factor = tl.load(scale + lines // FP8_BLOCK * blocks + step * STEP // FP8_BLOCK)
-            w = cast(from_e4m3(_columns(data + starts, step * STEP, depth, STEP, RAGGED)), dtype)
+            w = cast(from_e4m3(_columns(word_starts, step * (STEP // 4), depth // 4, STEP // 4, RAGGED)), dtype)
             total += dot(w, x, tl.full(total.shape, 0, tl.float32)) * factor[:, None]
         else:
             total = dot(cast(_columns(data + starts, step * STEP, depth, STEP, RAGGED), dtype), x, total)

@@ -121,7 +121,8 @@ def _experts_sum(
 
 
 def _stack_args(weight: Weight) -> tuple[Tensor | int | None, ...]:
-    return *weight_args(weight), weight.data.stride(0), 0 if weight.scale is None else weight.scale.stride(0)
+    data, scale, depth = weight_args(weight)
+    return data, scale, depth, data.stride(0), 0 if scale is None else scale.stride(0)
 
 
 def _run_slice(x: Tensor, experts: Tensor, weights: Tensor, own: Experts, out: Tensor) -> None:

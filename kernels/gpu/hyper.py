@@ -19,7 +19,7 @@ def _project(x: tl.tensor, fn: tl.tensor, total: tl.tensor) -> tl.tensor:
         total = dot(x, tl.trans(fn), total)
     else:
         for _ in tl.static_range(3):
-            piece = cast(fn, tl.bfloat16)
+            piece = (fn.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
             total = dot(x, tl.trans(piece), total)
             fn -= cast(piece, tl.float32)
     return total
@@ -33,30 +33,34 @@ def _mix_streams(
 ) -> None:  # fmt: skip
     """For one share of the channels: the new streams, their projections, and in the last place their squares' sum."""
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row, stream, mix = token[:, None, None], tl.arange(0, S)[None, :, None], tl.arange(0, SUMS)
-    flat = tl.arange(0, S * STEP)[None, :]
-    projected, squares = tl.full((ROWS, SUMS), 0, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    real, mix = (token < count)[:, None], tl.arange(0, SUMS)
     left = tl.program_id(1) * SHARE
-    for step in range((tl.minimum(SHARE, width - left) + STEP - 1) // STEP):
-        channel = left + step * STEP + tl.arange(0, STEP)[None, None, :]
-        mask = (row < count) & (channel < width)
-        x = load(post + row * S + stream, row < count) * load(y + row * width + channel, mask)
-        for source in tl.static_range(S):
-            weight = load(comb + (row * S + source) * S + stream, row < count)
-            x += weight * load(streams + (row * S + source) * width + channel, mask)
-        rounded = cast(x, streams.dtype.element_ty)
-        tl.store(new_streams + (row * S + stream) * width + channel, rounded, mask)
+    steps = (tl.minimum(SHARE, width - left) + STEP - 1) // STEP
+    squares = tl.full((ROWS, STEP), 0, tl.float32)
+    for step in range(steps):
+        channel = left + step * STEP + tl.arange(0, STEP)[None, :]
+        mask, first = real & (channel < width), token[:, None] * S
+        for target in range(S):
+            x = load(post + first + target, real) * load(y + token[:, None] * width + channel, mask)
+            for source in tl.static_range(S):
+                weight = load(comb + (first + source) * S + target, real)
+                x += weight * load(streams + (first + source) * width + channel, mask)
+            rounded = cast(x, streams.dtype.element_ty)
+            tl.store(new_streams + (first + target) * width + channel, rounded, mask)
+            x = cast(rounded, tl.float32)
+            squares += x * x
 
-        rounded = tl.reshape(rounded, (ROWS, S * STEP))
-        column = left + step * STEP + flat % STEP
-        matrix = load(
-            fn + (mix[:, None] * S + flat // STEP) * width + column, (mix[:, None] < mixes) & (column < width)
-        )
-        projected = _project(rounded, matrix, projected)
-        stored = cast(rounded, tl.float32)
-        squares += tl.sum(stored * stored, 1)
+    # Read back from the cache, they are a plain operand. Fused, Triton would mix them anew in the product's layout.
+    tl.debug_barrier()
+    projected = tl.full((ROWS, SUMS), 0, tl.float32)
+    for step in range(steps * S):
+        channel = left + step // S * STEP + tl.arange(0, STEP)[None, :]
+        column, inside = step % S * width + channel, channel < width
+        flat = tl.load(new_streams + token[:, None] * (S * width) + column, real & inside, other=0.0)
+        matrix = load(fn + mix[:, None] * (S * width) + column, (mix[:, None] < mixes) & inside)
+        projected = _project(flat, matrix, projected)
     place = (token[:, None] * tl.num_programs(1) + tl.program_id(1)) * SUMS + mix[None, :]
-    tl.store(sums + place, tl.where(mix[None, :] == SUMS - 1, squares[:, None], projected), (token < count)[:, None])
+    tl.store(sums + place, tl.where(mix[None, :] == SUMS - 1, tl.sum(squares, 1)[:, None], projected), real)
 
 
 @triton.jit

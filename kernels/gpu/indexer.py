@@ -30,8 +30,8 @@ def _index_query(
     if HADAMARD:
         x = hadamard_transform(x)
     if FP4:
-        codes, exponents = to_e2m1(x)
-        x = from_e2m1(codes, exponents)
+        words, exponents = to_e2m1(x)
+        x = from_e2m1(words, exponents)
     tl.debug_barrier()  # in place, and a thread need not store the numbers that it loaded
     store(pointers, x, head < heads)
 
@@ -168,4 +168,4 @@ def top_k(scores: Tensor, batch: Batch, ratio: int, out: Tensor) -> None:
     rows, width = scores.shape
     lanes = max(TOP_K_LANES, triton.next_power_of_2(out.shape[1]))
     shortlists = out.new_empty(rows if width > lanes else 1, lanes, dtype=torch.int32)
-    _top_k[(rows,)](scores, width, batch.position, shortlists, out, out.shape[1], ratio, lanes, num_warps=8)
+    _top_k[(rows,)](scores, width, batch.position, shortlists, out, out.shape[1], ratio, lanes, num_warps=16)

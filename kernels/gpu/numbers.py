@@ -57,25 +57,33 @@ def times(x: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Bytes to bfloat16. Moved to the low end of its exponent, their bits are the value / 2^120, subnormals too."""
-    bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 4) & -0x7810  # 0x87F0
-    return times(bits.to(tl.bfloat16, bitcast=True), tl.full((1,), 127 + 120, tl.int16))
+def _halves(pairs: tl.tensor, BIAS: tl.constexpr) -> tl.tensor:
+    """bfloat16 [R, W, 2, n] from int32 [R, W, n], whose halves hold the bits of floats with a smaller exponent BIAS."""
+    bits = tl.permute(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), (0, 1, 3, 2))
+    return times(bits.to(tl.bfloat16, bitcast=True), tl.full((1,), 254 - BIAS, tl.int16))
 
 
 @triton.jit
-def from_e2m1(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
-    """Codes [R, C], one in the low nibble of each integer, and their exponents [R, C / 32], to bfloat16."""
-    bits = (codes.to(tl.int16) << 12 >> 6) & -0x7E40  # 0x81C0: as above, the value / 2^126
-    values = times(bits.to(tl.bfloat16, bitcast=True), tl.full((1,), 127 + 126, tl.int16))
-    groups = tl.reshape(values, (codes.shape[0], codes.shape[1] // 32, 32))
-    return tl.reshape(times(groups, exponents[:, :, None]), (codes.shape[0], codes.shape[1]))
+def from_e4m3(words: tl.tensor) -> tl.tensor:
+    """int32 [R, C / 4] of four codes each, the first lowest, to bfloat16 [R, C].
+
+    Codes are moved two at a time, one in each half of a word, since this arithmetic bounds a decode step's speed.
+    """
+    pairs = tl.join(words << 8, words)
+    pairs = (pairs & -0x7FFF8000) | (pairs >> 4 & 0x07F007F0)  # 0x80008000: the signs stay
+    return tl.reshape(_halves(pairs, 7), (words.shape[0], words.shape[1] * 4))
 
 
 @triton.jit
-def nibbles(packed: tl.tensor) -> tl.tensor:
-    """Bytes [R, C / 2] as `from_e2m1` takes them."""
-    return tl.reshape(tl.join(packed, packed >> 4), (packed.shape[0], packed.shape[1] * 2))
+def from_e2m1(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """int32 [R, C / 8] of eight codes each, the first lowest, and their exponents [R, C / 32], to bfloat16 [R, C]."""
+    # A product copies a code to bits 6 and 12 of its half. The mask keeps the size of one and the sign of the other.
+    high = words >> 8
+    even = tl.join((words & 0x000F000F) * 0x1040, (high & 0x000F000F) * 0x1040)
+    odd = tl.join((words & 0x00F000F0) * 0x104, (high & 0x00F000F0) * 0x104)
+    pairs = tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1], 4)) & -0x7E3F7E40  # 0x81C081C0
+    groups = tl.reshape(_halves(pairs, 1), (words.shape[0], words.shape[1] // 4, 32))
+    return tl.reshape(times(groups, exponents[:, :, None]), (words.shape[0], words.shape[1] * 8))
 
 
 @triton.jit
@@ -108,9 +116,10 @@ def to_e4m3(x: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def to_e2m1(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """int32 codes of float32 x [R, C], and an exponent per 32 channels."""
+    """Float32 x [R, C] as `from_e2m1` takes it."""
     codes, exponents = _quantise(x, 32, 0x01C00000, 0x40C00000, 1, 1)  # 6 * 2^-126 and 6
-    return codes | tl.where(x < 0, 8, 0), exponents
+    codes = tl.reshape(codes | tl.where(x < 0, 8, 0), (x.shape[0], x.shape[1] // 8, 8))
+    return tl.sum(codes << (4 * tl.arange(0, 8))[None, None, :], 2), exponents
 
 
 @triton.jit

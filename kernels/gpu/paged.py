@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsv4.kernels import rows
-from dsv4.kernels.gpu.numbers import cast, from_e2m1, from_e4m3, nibbles, store, times, to_e2m1, to_e4m3
+from dsv4.kernels.gpu.numbers import cast, from_e2m1, from_e4m3, store, times, to_e2m1, to_e4m3
 from dsv4.kernels.operands import Paged
 
 PAGE_ROWS = tl.constexpr(rows.PAGE_ROWS)
@@ -30,6 +30,7 @@ def locate(
     slot: tl.tensor, row: tl.tensor, held: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """The int64 locations of sequences' rows. The table is read only where they are `held`."""
+    row = row.to(tl.uint32)  # spares the division its sign's correction
     block = tl.load(table + slot.to(tl.int64) * table_width + row // BLOCK_ROWS, held, other=0)
     return base + block.to(tl.int64) * BLOCK_ROWS + row % BLOCK_ROWS
 
@@ -39,8 +40,8 @@ def _records(
     data: tl.tensor, locations: tl.tensor, RECORD: tl.constexpr, PAGE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """As [R, 1]: each row's value record, its page's first scale record, and its place in the page."""
-    page = data + (locations // PAGE_ROWS * PAGE)[:, None]
-    place = (locations % PAGE_ROWS).to(tl.int32)[:, None]
+    page = data + (locations.to(tl.uint64) // PAGE_ROWS * PAGE)[:, None]
+    place = (locations.to(tl.int32) & (PAGE_ROWS - 1))[:, None]
     return page + place * RECORD, page + PAGE_ROWS * RECORD, place
 
 
@@ -51,22 +52,24 @@ def read_rows(
 ) -> tl.tensor:  # fmt: skip
     """Rows [R, DIM]. Those not `held` are zero and are not touched. Every quantised value is a bfloat16."""
     values, scales, place = _records(data, locations, RECORD, PAGE)
-    channel, mask = tl.arange(0, DIM)[None, :], held[:, None]
+    words, channel, mask = values.to(tl.pointer_type(tl.int32)), tl.arange(0, DIM)[None, :], held[:, None]
     if FORMAT == "kv_fp8":
-        group = tl.arange(0, 8)[None, :]
-        exponents = tl.load(scales + place * 8 + group, mask, other=0)
-        plain = from_e4m3(tl.load(values + channel, mask & (channel < FP8_CHANNELS), other=0))
+        # The exponents as one number, which Triton prefetches; single bytes it would not.
+        record = tl.load(scales.to(tl.pointer_type(tl.int64)) + place, mask, other=0)
+        exponents = record >> (8 * tl.arange(0, 8))[None, :] & 0xFF
+        # The last group decodes rotated channels' bytes, and is replaced.
+        plain = from_e4m3(tl.load(words + tl.arange(0, DIM // 4)[None, :], mask, other=0))
         plain = times(tl.reshape(plain, (locations.shape[0], 8, 64)), exponents[:, :, None])
-        # As bfloat16s, the rotated channels are numbers 224 to 287 of the record.
-        halves = values.to(tl.pointer_type(tl.bfloat16)) + (channel - FP8_CHANNELS // 2)
-        rotated = tl.load(halves, mask & (channel >= FP8_CHANNELS), other=0.0)
-        x = tl.where(channel < FP8_CHANNELS, tl.reshape(plain, (locations.shape[0], DIM)), rotated)
+        halves = (values + FP8_CHANNELS).to(tl.pointer_type(tl.bfloat16))
+        rotated = tl.load(halves + tl.arange(0, 64)[None, :], mask, other=0.0)
+        x = tl.where(tl.arange(0, 8)[None, :, None] < 7, plain, rotated[:, None, :])
+        x = tl.reshape(x, (locations.shape[0], DIM))
     elif FORMAT == "index_fp8":
         scale = tl.load(scales.to(tl.pointer_type(tl.int32)) + place, mask, other=0)
-        x = times(from_e4m3(tl.load(values + channel, mask, other=0)), scale >> 23)
+        x = times(from_e4m3(tl.load(words + tl.arange(0, DIM // 4)[None, :], mask, other=0)), scale >> 23)
     elif FORMAT == "index_fp4":
         exponents = tl.load(scales + place * (DIM // 32) + tl.arange(0, DIM // 32)[None, :], mask, other=0)
-        x = from_e2m1(nibbles(tl.load(values + tl.arange(0, DIM // 2)[None, :], mask, other=0)), exponents)
+        x = from_e2m1(tl.load(words + tl.arange(0, DIM // 8)[None, :], mask, other=0), exponents)
     elif FORMAT == "bf16":
         x = tl.load(values.to(tl.pointer_type(tl.bfloat16)) + channel, mask, other=0.0)
     else:
@@ -86,7 +89,7 @@ def write_rows(
         codes, exponents = to_e4m3(x, 64)
         group = tl.arange(0, 8)[None, :]
         tl.store(values + channel, codes.to(tl.uint8), mask & (channel < FP8_CHANNELS))
-        halves = values.to(tl.pointer_type(tl.bfloat16)) + (channel - FP8_CHANNELS // 2)
+        halves = (values + FP8_CHANNELS).to(tl.pointer_type(tl.bfloat16)) + (channel - FP8_CHANNELS)
         store(halves, x, mask & (channel >= FP8_CHANNELS))
         tl.store(scales + place * 8 + group, tl.where(group < 7, exponents, 0).to(tl.uint8), mask)
     elif FORMAT == "index_fp8":
@@ -94,9 +97,8 @@ def write_rows(
         tl.store(values + channel, codes.to(tl.uint8), mask)
         tl.store(scales.to(tl.pointer_type(tl.int32)) + place, exponents << 23, mask)
     elif FORMAT == "index_fp4":
-        codes, exponents = to_e2m1(x)
-        even, odd = tl.split(tl.reshape(codes, (x.shape[0], DIM // 2, 2)))
-        tl.store(values + tl.arange(0, DIM // 2)[None, :], (even | odd << 4).to(tl.uint8), mask)
+        words, exponents = to_e2m1(x)
+        tl.store(values.to(tl.pointer_type(tl.int32)) + tl.arange(0, DIM // 8)[None, :], words, mask)
         tl.store(scales + place * (DIM // 32) + tl.arange(0, DIM // 32)[None, :], exponents.to(tl.uint8), mask)
     elif FORMAT == "bf16":
         store(values.to(tl.pointer_type(tl.bfloat16)) + channel, x, mask)

@@ -68,9 +68,9 @@ def experts(x: Tensor, weight: Weight) -> Tile:
 
 def mix(y: Tensor) -> Tile:
     """Here `cols` is a program's share of the hidden channels: few rows need many shares to fill the device."""
-    if len(y) <= DECODE_ROWS or without_tensor_cores(y, False):
-        return Tile(16, 128, 32, stages=1)
-    return Tile(64, 512, 32, warps=8, stages=1)
+    if without_tensor_cores(y, False):
+        return Tile(16, 128, 32)
+    return Tile(16, 128, 128) if len(y) <= DECODE_ROWS else Tile(64, 512, 64, warps=8)
 
 
 def attention(q: Tensor, window: Paged) -> Tile:

@@ -1,0 +1,20 @@
+import pytest
+from kernel_cases import DEVICES, Backend
+from triton_tools import quick_interpreter
+
+
+@pytest.fixture(autouse=True)
+def _quick_interpreter():
+    with quick_interpreter():
+        yield
+
+
+@pytest.fixture(params=list(DEVICES))
+def backend(request) -> Backend:
+    return Backend.named(request.param)
+
+
+@pytest.fixture(params=[name for name in DEVICES if name != "twin"])
+def fast(request) -> Backend:
+    """Each back end that is held to the twin."""
+    return Backend.named(request.param)

@@ -1,0 +1,71 @@
+"""The Triton kernels at the real models' shapes: their launches, and what the compiler makes of them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import kernel_builds
+import pytest
+import torch
+from triton_tools import TARGETS, intercepted_launches
+
+from dsv4.kernels import gpu
+from dsv4.kernels.cases import CASES, FLASH, NATIVE, PRO, Operands, Setting, decoding
+
+MULTIPLYING = {"_linear", "_gated_linear", "_experts_up", "_experts_down", "_attention", "_index_scores"}
+DECODE_LAUNCHES = {"hc_mix": 2, "hc_mix_head": 2, "run_experts": 3, "attention_whole": 2}
+
+
+def builds(target, precision):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, kernel_builds.__file__, target, precision]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def fitting_builds(target, precision):
+    built = builds(target, precision)
+    assert {each["kernel"] for each in built} > MULTIPLYING
+    assert not [each for each in built if each["shared"] > TARGETS[target][1]]
+    if precision != "float32":
+        assert not [each for each in built if each["kernel"] in {*MULTIPLYING, "_mix_streams"} and not each["matrix"]]
+    return built
+
+
+@pytest.mark.parametrize("precision", ["native", pytest.param("base", marks=pytest.mark.slow)])
+def test_hopper_uses_wgmma_and_spills_nothing(precision):
+    built = fitting_builds("sm_90", precision)
+    assert not [each for each in built if each["stack"]]
+    assert not [each for each in built if each["kernel"] in MULTIPLYING and "wgmma" not in each["matrix"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "precision"), [("sm_90", "float32"), ("sm_80", "native"), ("sm_100", "native"), ("gfx942", "native")]
+)
+def test_other_builds_fit(target, precision):
+    fitting_builds(target, precision)
+
+
+def test_warm_rows_reach_every_variant():
+    assert not builds("warm", "native")
+
+
+@pytest.mark.parametrize("rows", [1, 256])
+@pytest.mark.parametrize("shapes", [FLASH, PRO], ids=["flash", "pro"])
+def test_launches_in_decode(shapes, rows):
+    """Meta tensors have no values, so this also shows that no launcher reads any."""
+    make = Operands(Setting(shapes, NATIVE, decoding(rows, 1024)), "meta")
+    for name, build in CASES.items():
+        case = build(make)
+        with intercepted_launches() as launches:
+            case.launch(gpu)
+        assert len(launches) == DECODE_LAUNCHES.get(name, 1), launches
+
+
+def test_torch_ops_count_as_launches():
+    with intercepted_launches() as launches:
+        torch.empty(4, 4, device="meta")[1:].T.contiguous().zero_()
+    assert [launch.name for launch in launches] == ["aten.clone", "aten.zero_"]

@@ -1,0 +1,50 @@
+"""The back ends under test, and small settings that reach the kernels' edges."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from dsv4.kernels import twin
+from dsv4.kernels.cases import CASES, EXACT, NATIVE, Chunk, Operands, Precision, Setting, Shapes, differences
+
+DEVICES = {"twin": "cpu", "gpu": "cuda" if torch.cuda.is_available() else "cpu"}
+"""Each back end in `dsv4.kernels`, with the device that it is tested on."""
+
+
+class Backend(NamedTuple):
+    ops: ModuleType
+    device: str
+
+    @classmethod
+    def named(cls, name: str) -> "Backend":
+        return cls(import_module(f"dsv4.kernels.{name}"), DEVICES[name])
+
+    def assert_equals_twin(self, case: str, setting: Setting) -> None:
+        wanted = CASES[case](Operands(setting, "cpu")).run(twin)
+        assert not differences(CASES[case](Operands(setting, self.device)).run(self.ops), wanted)
+
+
+SMALL = Shapes(
+    hidden=160, heads=4, groups=2, q_rank=96, o_rank=48, experts=12, inner=96, index_heads=16, picks=40, vocabulary=70
+)
+PRECISIONS = {
+    "native": NATIVE,
+    "exact": EXACT,
+    "float32-quantised": Precision(torch.float32, "bf16", "fp8", "fp4", "kv_fp8", "index_fp4"),
+    "float32-base": Precision(torch.float32, "bf16", "fp4", "fp8", "bf16", "index_fp8"),
+    "bfloat16-base": Precision(torch.bfloat16, "float32", "bf16", "fp8", "bf16", "index_fp8"),
+}
+STEPS = {
+    "ragged": (
+        Chunk(0, 5),
+        Chunk(126, 133),  # over a block's end, from inside its last group
+        None,
+        Chunk(256, 261, window_from=256),  # a cache hit without a window
+        Chunk(377, 388, window_from=300, store_from=384),  # replayed over shared history
+        Chunk(641, 644),  # just after a hit
+        None,
+    ),
+    "decode": (*(Chunk(at, at + 1) for at in (0, 3, 126, 127, 128, 131, 135, 1023)), None),
+}

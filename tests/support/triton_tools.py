@@ -1,0 +1,127 @@
+"""Listing Triton launches without running them, and compiling them without a GPU."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
+
+TARGETS = {  # with the most shared memory that a program can have
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 << 10),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 << 10),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Of a Triton kernel, or of a torch op, which has only a name such as "aten.copy_"."""
+
+    name: str
+    kernel: Any = None
+    grid: tuple[int, ...] = ()
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+class _TorchLaunches(TorchDispatchMode):
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self.launches = launches
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = str(func.overloadpacket)
+        if not func.is_view and "empty" not in name and name != "aten._unsafe_view":
+            self.launches.append(Launch(name))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def intercepted_launches() -> Iterator[list[Launch]]:
+    """List Triton launches in place of running them, and the torch ops that do more than allocate or view.
+
+    It works on meta tensors, with or without the interpreter.
+    """
+    launches: list[Launch] = []
+
+    def with_grid(kernel, grid):
+        return lambda *args, **options: launches.append(Launch(kernel.fn.__name__, kernel, grid, args, options))
+
+    with mock.patch.object(KernelInterface, "__getitem__", with_grid), _TorchLaunches(launches):
+        yield launches
+
+
+@contextmanager
+def quick_interpreter() -> Iterator[None]:
+    """Call a kernel's helpers without patching `triton.language` anew, where the interpreter spends most time."""
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+
+    def run(kernel, *args, **options):
+        patched.clear()
+        return launch(kernel, *args, **options)
+
+    def call(helper, *args, **options):
+        if helper.fn.__module__ not in patched:
+            patched.add(helper.fn.__module__)
+            patch_language(helper.fn)
+        return helper.rewrite()(*args, **options)
+
+    with mock.patch.multiple(interpreter.InterpretedFunction, run=run, __call__=call):
+        yield
+
+
+class _Address:
+    """A meta tensor with the alignment that it would have: allocations are aligned, and views are offset."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype, self.tensor = tensor.dtype, tensor
+
+    def data_ptr(self) -> int:
+        return self.tensor.storage_offset() * self.tensor.element_size()
+
+    def ptr_range(self) -> int:
+        return self.tensor.untyped_storage().nbytes()
+
+
+class Compiler:
+    """Specialises and compiles launches as Triton would on `target`. It needs a process without the interpreter."""
+
+    def __init__(self, target: GPUTarget) -> None:
+        self.target, self.backend, self.binders = target, make_backend(target), {}
+
+    def _bind(self, launch: Launch):
+        kernel: JITFunction = launch.kernel
+        if launch.name not in self.binders:
+            self.binders[launch.name] = create_function_from_signature(kernel.signature, kernel.params, self.backend)
+        args = (_Address(arg) if isinstance(arg, torch.Tensor) else arg for arg in launch.args)
+        return self.binders[launch.name](*args, **launch.options)
+
+    def variant(self, launch: Launch) -> str:
+        """Equal for launches that share a compiled kernel."""
+        return f"{launch.name}{self._bind(launch)[1:]}"
+
+    def compile(self, launch: Launch):
+        options, *source = launch.kernel._pack_args(self.backend, launch.options, *self._bind(launch))
+        return triton.compile(ASTSource(launch.kernel, *source), target=self.target, options=options.__dict__)
+
+
+def registers_and_stack(compiled) -> tuple[int, int]:
+    """A thread's registers and bytes of stack in an NVIDIA binary. These kernels have a stack only to spill to."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return int(registers), int(stack)
