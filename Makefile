@@ -31,4 +31,4 @@ links:
 	for folder in cluster worker model kernels; do ln -sfn ../../$$folder .links/dsv4/$$folder; done
 
 bench: install
-	$(BIN)/python benchmarks/beside_transformers.py
+	$(BIN)/python benchmarks/engines.py

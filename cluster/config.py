@@ -61,7 +61,7 @@ class Config(EngineSettings):
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
-    kinds = {field.name: field.type for field in fields(Config)}
+    kinds: dict[str, Any] = {field.name: field.type for field in fields(Config)}
     checked = {} if values.get("model") or {"groups", "dp_size"} & set(values) else {"groups": 2}  # the demo's two
     for key, value in values.items():
         if key not in kinds:
@@ -82,7 +82,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         values, document = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except (OSError, yaml.YAMLError) as error:
         raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if values is None:
+    if values is None or document is None:
         return {}
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold `key: value` lines")

@@ -24,7 +24,7 @@ def serve(config: Config) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if address := config.ray_address or os.environ.get("RAY_ADDRESS"):
         with _joined_ray(address):
-            _run(config, None, own_ray=False)
+            _run(replace(config, port=config.port or _free_port("127.0.0.1", 0)), None, own_ray=False)
         return 0
 
     # Whatever can be known to fail does so here, in plain words, before any process starts.
@@ -47,7 +47,7 @@ def _joined_ray(address: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(address, logging_level="error")
+        ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise SetupError(f"cannot join Ray at {address}: {error}") from None
     try:
@@ -66,6 +66,7 @@ def _free_port(host: str, port: int) -> int:
 
 def _run(config: Config, folder: str | None, own_ray: bool) -> None:
     from ray import serve as ray_serve
+    from ray.serve.context import _get_global_client
 
     from dsv4.cluster.app import LOGGING, application
 
@@ -74,6 +75,10 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
     app = application(config, folder)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     ray_serve.start(http_options={"host": config.host, "port": config.port}, logging_config=LOGGING)
+    if APP_NAME in ray_serve.status().applications:
+        raise SetupError(f"this Ray cluster serves {APP_NAME!r} already; stop that first, or use `serve deploy`")
+    http = _get_global_client().http_config  # type: ignore[union-attr]
+    config = replace(config, host=http.host, port=http.port)  # a Serve that was running already keeps its address
     try:
         try:
             ingress = ray_serve.run(app, name=APP_NAME)

@@ -85,7 +85,7 @@ class ModelConfig:
             raise SetupError(f"config.json lacks {error}") from None
         for field in fields(cls):
             value, kinds = values[field.name], {"int": int, "float": int | float}.get(str(field.type))
-            if kinds and not (isinstance(value, kinds) and value > 0):  # type: ignore[arg-type]
+            if kinds and not (isinstance(value, kinds) and value > 0):
                 raise SetupError(f"config.json has {field.name} = {value!r}; it must be a positive {field.type}")
         return config
 

@@ -166,7 +166,8 @@ def _tensors(layout: Layout, rng: np.random.Generator) -> Iterator[tuple[str, Te
 
 def write_checkpoint(config: dict[str, Any], folder: Path, seed: int, shards: int = 2) -> None:
     tensors = list(_tensors(Layout(config), np.random.default_rng(seed)))
-    per_shard, weight_map = -(-len(tensors) // shards), {}
+    per_shard = -(-len(tensors) // shards)
+    weight_map: dict[str, str] = {}
     folder.mkdir(parents=True, exist_ok=True)
     for shard in range(shards):
         file = f"model-{shard + 1:05d}-of-{shards:05d}.safetensors"

@@ -14,6 +14,8 @@ MB = 1 << 20
 CPU_CACHE_MB = 512
 SCORING_ROWS = 256
 """Prompt rows whose logits exist at once."""
+WORKSPACE_BYTES = 64 * MB
+"""What an op may take for itself, whatever its size."""
 RESUME_SHARE = 0.25
 """Resume points' part of the memory that running windows leave."""
 
@@ -90,7 +92,7 @@ def plan_cache(
         raise SetupError(
             f"a cache of {max(budget, 0) // MB} MB is too small: "
             f"{f'max_model_len {max_model_len}' if max_model_len else 'the shortest request'} needs "
-            f"{math.ceil(needed / MB)} MB. Raise cache_mb (or on a GPU, dp_size), or lower max_model_len or max_num_seqs"
+            f"{math.ceil(needed / MB)} MB. Raise cache_mb (on a GPU, dp_size), or lower max_model_len or max_num_seqs"
         )
 
     rest = budget - states
@@ -116,4 +118,4 @@ def scratch_bytes(config: ModelConfig, limits: Limits, dp_size: int, activation_
     sampling = 12 * logits * max(limits.sequences, SCORING_ROWS // 4)
     graphs = limits.buckets[-1] * per_row + sum(limits.buckets) * logits + SCORE_BYTES
     tables = 3 * limits.sequences * c.max_position_embeddings // 128 * 4
-    return limits.batch_tokens * per_row + SCORE_BYTES + sampling + graphs + tables
+    return limits.batch_tokens * per_row + SCORE_BYTES + WORKSPACE_BYTES + sampling + graphs + tables

@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -176,7 +177,9 @@ def hub(mini, tmp_path, monkeypatch):
             self.send_response(200 if found else 404)
             self.send_header("Content-Length", str(path.stat().st_size if found else 0))
             for key, value in (
-                {"X-Repo-Commit": "c" * 40, "ETag": path.name} if found else {"X-Error-Code": "RepoNotFound"}
+                {"X-Repo-Commit": "c" * 40, "ETag": sha1(path.read_bytes()).hexdigest()}
+                if found
+                else {"X-Error-Code": "RepoNotFound"}
             ).items():
                 self.send_header(key, value)
             self.end_headers()

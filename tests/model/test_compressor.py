@@ -29,7 +29,13 @@ FORMATS = [{"precision": "float32"}] + [
     for kv, index in itertools.product(["fp8", "bf16"], ["fp4", "fp8", "bf16"])
 ]
 # Half a step of the format: relative to a value, and to its row's largest where small values share a scale.
-ROUNDING = {"float32": (0, 0), "bf16": (2**-8, 0), "kv_fp8": (2**-4, 2**-17), "index_fp8": (2**-4, 2**-17), "index_fp4": (2**-2, 1 / 12)}  # fmt: skip
+ROUNDING = {
+    "float32": (0, 0),
+    "bf16": (2**-8, 0),
+    "kv_fp8": (2**-4, 2**-17),
+    "index_fp8": (2**-4, 2**-17),
+    "index_fp4": (2**-2, 1 / 12),
+}
 # Steps of (rows of sequence 0, rows of sequence 1, pad rows).
 MODES = {
     "prefill chunk": [(131, 0, 0), (129, 258, 0)],

@@ -63,6 +63,7 @@ def make_engine(folder, group=None, ops=None, **settings):
 
 
 def prompt(length, seed=0):
+    """Rarely, a token's best experts tie to the last bit, and sums in another order choose the other."""
     return random.Random(f"{length} {seed}").choices(range(3, 1015), k=length)
 
 

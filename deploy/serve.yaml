@@ -1,0 +1,15 @@
+# For a Ray cluster with dsv4-serve installed on every node:  serve deploy deploy/serve.yaml
+# `args` takes the keys of docs/configuration.md. This is Flash on four H200s.
+http_options:
+  host: 127.0.0.1 # there is no authentication; use 0.0.0.0 only on a private network
+  port: 8000
+
+applications:
+  - name: dsv4
+    route_prefix: /
+    import_path: dsv4.cluster.app:build
+    args:
+      model: deepseek-ai/DeepSeek-V4-Flash
+      device: cuda
+      groups: 1
+      dp_size: 4

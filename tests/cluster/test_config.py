@@ -1,0 +1,53 @@
+import re
+from dataclasses import fields
+
+import pytest
+from harness import ROOT
+
+from dsv4.cluster.cli import main
+from dsv4.cluster.config import Config, parse_config, read_config_file
+from dsv4.model.config import SetupError
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_from_any_editor(tmp_path, encoding):
+    (tmp_path / "c").write_bytes(
+        'model: é\r\ndp_size: "2"\r\nserved_model_names: v4\r\ngraphs: no\r\n'.encode(encoding)
+    )
+    assert parse_config(read_config_file(tmp_path / "c")) == Config(
+        model="é", dp_size=2, served_model_names=("v4",), graphs=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dp-size: 2", "unknown config key 'dp-size'; did you mean 'dp_size'?"),
+        ("groups: 0", "groups is 0; it must be at least 1"),
+        ("groups: yes", "groups is True"),
+        ("groups: 1\ngroups: 2", "sets groups twice"),
+        ("kv_layout: joined", "kv_layout is 'joined': should be 'split' or 'unified'"),
+        ("c4_stride: 100", "a multiple of 128"),
+        ("{precision: float32, kv_format: fp8}", "rounds no cache row"),
+        ("speculative_tokens: 2", "no drafter"),
+        ("- a", "`key: value` lines"),
+        ("a: [", "cannot read"),
+    ],
+)
+def test_a_bad_config_names_its_fault(tmp_path, capsys, text, message):
+    (tmp_path / "c").write_text(text)
+    assert main(["serve", "--config", str(tmp_path / "c")]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_device_follows_the_gpus():
+    demo, real = parse_config({}), parse_config({"model": "m", "dp_size": 2})
+    assert [demo.on_cluster_with(gpus).device for gpus in (0, 1, 2)] == ["cpu", "cpu", "cuda"]
+    assert [real.on_cluster_with(gpus).device for gpus in (0, 2)] == ["cpu", "cuda"]
+    with pytest.raises(SetupError, match=r"need 2 GPU\(s\), and there are 1"):
+        real.on_cluster_with(1)
+
+
+def test_the_manual_lists_every_key():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {field.name for field in fields(Config)}

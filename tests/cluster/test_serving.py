@@ -1,0 +1,154 @@
+"""The contract, on real Ray: two groups of two ranks."""
+
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlparse
+
+import openai
+import pytest
+from harness import CASES, DATA, assert_close, prompt
+from servers import Server, events, wait_for
+from tokenizers import Tokenizer
+
+TOKENIZER = Tokenizer.from_file(str(DATA / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def server(mini):
+    config = {"served_model_names": ["mini"], "max_num_seqs": 4, "max_waiting": 1}
+    with Server(mini, "--groups", 2, "--dp-size", 2, "--precision", "float32", config=config) as server:
+        yield server
+
+
+def test_parity(server, mini):
+    server.check_parity(mini, "--max-len", "900")
+
+
+def test_status_and_models(server, mini):
+    workers = server.workers()
+    assert [(worker["rank"], worker["healthy"]) for worker in workers] == [(0, True), (1, True)] * 2
+    assert [len({worker[key] for worker in workers}) for key in ("id", "pid", "group")] == [4, 4, 2]
+    assert [model.id for model in server.client.models.list()] == [str(mini), "mini"]
+    assert server.client.models.retrieve("mini").id == "mini"
+
+
+def test_prompts_spread_and_return_to_the_worker_that_has_their_prefix(server):
+    wait_for(lambda: not server.requests())
+    homes = [server.complete(prompt(260, seed), max_tokens=1)[1] for seed in range(4)]
+    assert set(homes) == {worker["id"] for worker in server.workers()}
+    for seed in (2, 2, 0, 3, 1):
+        reply, worker = server.complete(prompt(260, seed) + prompt(9), max_tokens=1)
+        assert (worker, reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == (homes[seed], 256)
+
+
+def test_a_stream_equals_the_whole_reply(server):
+    options = {"model": "mini", "prompt": "héllo 世界", "max_tokens": 30, "seed": 5, "logprobs": 2, "echo": True}
+    whole = server.client.completions.create(**options)
+    *chunks, last = server.client.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    choice = whole.choices[0]
+    assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
+    assert choice.text.startswith("héllo 世界") and choice.logprobs.token_logprobs[0] is None
+    for name in ("tokens", "text_offset"):
+        assert [x for chunk in chunks for x in getattr(chunk.choices[0].logprobs, name)] == getattr(
+            choice.logprobs, name
+        )
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [choice.finish_reason]
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len(choice.logprobs.tokens) == whole.usage.total_tokens
+    assert server.client.completions.create(**options | {"seed": 6}).choices[0].text != choice.text
+
+
+def test_a_stop_string_across_tokens_ends_the_request(server):
+    case = CASES["len-5"]
+    text, boundary = TOKENIZER.decode(case["tokens"]), len(TOKENIZER.decode(case["tokens"][:6]))
+    stop = text[boundary - 1 : boundary + 2]
+    reply, _ = server.complete(case["prompt"], max_tokens=50_000, stop=["never seen", stop])
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == (text[: text.index(stop)], "stop")
+    chunks = events(server.stream(case["prompt"], max_tokens=50_000, stop=stop, temperature=0))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == reply["choices"][0]["text"]
+    wait_for(lambda: not server.requests())
+
+
+def test_the_end_of_sentence_token_stops_and_is_not_text(server):
+    reply, _ = server.complete("a", logit_bias={"1": 100}, ignore_eos=False)
+    assert [reply["choices"][0][key] for key in ("text", "token_ids", "finish_reason")] == ["", [1], "stop"]
+
+
+def test_scoring_without_generating(server):
+    reply, _ = server.complete(CASES["len-129"]["prompt"], max_tokens=0, echo=True, logprobs=0)
+    assert_close(reply["choices"][0]["logprobs"]["token_logprobs"][1:], CASES["len-129"]["prompt_logprobs"])
+    assert reply["usage"]["completion_tokens"] == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_the_request(server, stream):
+    body, url = (
+        json.dumps({"prompt": "a", "max_tokens": 100_000, "ignore_eos": True, "stream": stream}),
+        urlparse(server.url),
+    )
+    with socket.create_connection((url.hostname, url.port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        wait_for(server.requests)
+    wait_for(lambda: not server.requests() and not any(worker["cache_used"] for worker in server.workers()))
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        (b"{", 400, "Invalid JSON"),
+        (b"[]", 400, "body"),
+        (b"[" * 100_000, 400, "Invalid JSON"),
+        (b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
+        ({}, 400, "prompt"),
+        ({"prompt": ""}, 400, "empty"),
+        ({"prompt": [1, "a"]}, 400, "a string or a list of token IDs"),
+        ({"prompt": [-1]}, 400, "token ID -1"),
+        ({"prompt": [1024], "stream": True}, 400, "token ID 1024"),
+        ({"prompt": [10**30]}, 400, "outside the vocabulary"),
+        ({"prompt": "a", "logit_bias": {"1024": 1}}, 400, "token ID 1024"),
+        ({"prompt": "a", "max_tokens": 10**30}, 400, "maximum context length"),
+        ({"prompt": "a", "top_p": 2}, 400, "top_p"),
+        ({"prompt": "a", "stop": ""}, 400, "stop"),
+        ({"prompt": "a", "n": 2}, 400, "n: only 1"),
+        ({"prompt": "a", "min_p": 0.1}, 400, "min_p: this parameter is not supported"),
+        ({"prompt": "a", "model": "other"}, 404, "'other' is not served"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_bad_requests(server, body, status, message):
+    reply = server.open("/v1/completions", body)
+    error = json.load(reply)["error"]
+    assert (reply.status, error["type"]) == (status, "invalid_request_error")
+    assert message in error["message"]
+
+
+def test_past_the_queues_bound_comes_429(server):
+    wait_for(lambda: not server.requests())
+    with ThreadPoolExecutor(24) as pool:
+        replies = list(pool.map(lambda _: server.stream("a", max_tokens=100_000), range(24)))
+    assert sorted(reply.status for reply in replies) == [200] * 20 + [429] * 4
+    assert all(reply.headers["retry-after"] for reply in replies if reply.status == 429)
+    for reply in replies:
+        reply.close()
+    wait_for(lambda: not server.requests())
+
+
+def test_a_lost_rank_fails_only_its_groups_requests_and_is_replaced(server):
+    stream, before = server.stream("a", max_tokens=100_000), server.workers()
+    own = next(worker for worker in before if worker["id"] == stream.headers["x-dsv4-worker"])
+    peer = next(worker for worker in before if worker["group"] == own["group"] and worker is not own)
+    os.kill(peer["pid"], signal.SIGKILL)
+    assert "was lost" in events(stream)[-1]["error"]["message"]
+
+    assert server.open("/health").status == 200
+    assert server.complete(CASES["len-5"]["prompt"])[0]["choices"][0]["token_ids"] == CASES["len-5"]["tokens"][:16]
+    wait_for(lambda: sum(worker["healthy"] for worker in server.workers()) == 4, 180)
+    survivors = {worker["pid"] for worker in before if worker["group"] != own["group"]}
+    assert {worker["pid"] for worker in server.workers()} & {worker["pid"] for worker in before} == survivors
+    with pytest.raises(openai.NotFoundError):
+        server.client.completions.create(model="other", prompt="a")

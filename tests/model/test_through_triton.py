@@ -1,0 +1,67 @@
+"""The whole model on the Triton kernels: in the interpreter, or on a GPU."""
+
+from collections import Counter
+
+import pytest
+import torch
+from harness import CASES, FLASH, assert_case, case_request, make_engine, run
+from triton_tools import intercepted_launches, quick_interpreter
+
+from dsv4.kernels import gpu
+from dsv4.kernels.ops import Kernels
+from dsv4.model.cache import ModelCache
+from dsv4.model.config import ModelConfig
+from dsv4.model.synthetic import Layout
+from dsv4.model.v4 import Block, Model
+from dsv4.model.weights import Weights
+from dsv4.worker.graphs import as_step, pad_rows
+from dsv4.worker.group import Solo
+from dsv4.worker.memory import cache_spec
+from dsv4.worker.settings import EngineSettings
+
+
+@pytest.fixture
+def through_triton(mini, monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(gpu, "WARM_ROWS", ())  # the interpreter compiles nothing
+    with quick_interpreter():
+        yield lambda **settings: make_engine(mini, ops=Kernels(gpu), max_num_seqs=1, **settings)
+
+
+def test_a_prefill_and_replayed_decodes_equal_the_reference(through_triton):
+    engine = through_triton()
+    assert_case(run(engine, case_request("len-5", 4, score_prompt=True))[0])
+    assert engine.load().replayed_steps == 3
+
+
+@pytest.mark.slow
+def test_past_the_window_and_the_first_c128_entry(through_triton):
+    assert_case(run(through_triton(kv_layout="unified"), case_request("len-127", 7, score_prompt=True))[0])
+
+
+def test_native_precision(through_triton):
+    (result,) = run(through_triton(precision="native", graphs=False), case_request("len-5", 1, score_prompt=True))
+    assert result.prompt_logprobs == pytest.approx(CASES["len-5"]["prompt_logprobs"], abs=0.2)
+
+
+@pytest.mark.parametrize("bucket", [1, 256])
+def test_a_decode_layer_of_flash_takes_at_most_25_launches(monkeypatch, bucket):
+    config, meta, group = ModelConfig.from_dict(FLASH), torch.device("meta"), Solo()
+    group.size = 8
+    group.gather = group.scatter_sum = lambda rows, counts, out: out.zero_()  # one launch, like a collective
+    headers = {name: header for name, header in Layout(FLASH).headers().items() if not name.startswith("mtp.")}
+    model = Model(config, Weights(headers, meta, "native"), Kernels(gpu), group)
+    blocks = dict.fromkeys(["swa", "c4", "c128"], 8192)
+    cache = ModelCache(config, cache_spec(config, EngineSettings()), blocks, 256, 1 << 20, meta)
+    step, run_block, most = as_step(pad_rows(bucket, meta), (bucket,) * 8, 1 << 20, True), Block.__call__, Counter()
+
+    def counted(block, *args):
+        before, out = len(launches), run_block(block, *args)
+        most[block.ratio] = max(most[block.ratio], len(launches) - before)
+        return out
+
+    monkeypatch.setattr(Block, "__call__", counted)
+    with intercepted_launches() as launches:
+        model.logits(model(step, cache))
+    print(f"{len(launches)} launches; the most in a layer, by ratio: {dict(most)}")
+    assert 10 < min(most.values()) <= max(most.values()) <= 25 and len(launches) <= 25 * 43

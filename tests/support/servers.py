@@ -1,0 +1,112 @@
+"""Runs `dsv4 serve` as an operator would, and talks to it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import psutil
+from harness import ROOT
+
+DSV4 = str(Path(sys.executable).with_name("dsv4"))
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    def __init__(self, *args, command=(DSV4,), config=None, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        config_file = Path(self._folder.name, "config.yaml")
+        config_file.write_text(json.dumps({"device": "cpu"} | (config or {})))
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", *map(str, args), "--port", "0", "--config", config_file],
+                stdout=log,
+                stderr=log,
+                cwd=self._folder.name,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: "curl " in self.log or self.process.poll() is not None, 600)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        self.model, self.url = re.search(r"Serving (.*) at (\S+)", self.log).groups()
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        return self
+
+    def __exit__(self, *_):
+        print(self.log)
+        if self.process.poll() is None:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(60)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def open(self, path, body=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            return urllib.request.urlopen(self.url + path, data, timeout=300)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def complete(self, prompt, **options):
+        """The reply's JSON, and its worker."""
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, "ignore_eos": True} | options
+        with self.open("/v1/completions", body) as reply:
+            content = json.load(reply)
+            assert reply.status == 200, content
+            return content, reply.headers["x-dsv4-worker"]
+
+    def stream(self, prompt, **options):
+        return self.open("/v1/completions", {"prompt": prompt, "stream": True, "ignore_eos": True} | options)
+
+    def workers(self):
+        return json.load(self.open("/status"))["workers"]
+
+    def requests(self):
+        return sum(worker["running"] + worker["waiting"] for worker in self.workers())
+
+    def check_parity(self, folder, *flags):
+        command = [sys.executable, ROOT / "tools/check_parity.py", self.url, folder, *flags]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert (result.returncode, result.stdout.split(", ")[-1].strip()) == (0, "0 faults"), result
+
+
+def events(reply):
+    """The data of each server-sent event but the closing one."""
+    *data, last = [line.removeprefix(b"data: ").strip() for line in reply if line.strip()]
+    assert last == b"[DONE]"
+    return list(map(json.loads, data))
