@@ -28,7 +28,7 @@ def builds(target, precision):
 def fitting_builds(target, precision):
     built = builds(target, precision)
     assert {each["kernel"] for each in built} > MULTIPLYING
-    assert not [each for each in built if each["shared"] > TARGETS[target][1]]
+    assert not [each for each in built if each["shared"] > TARGETS[target][1] or each["tensor_memory"] > 512]
     if precision != "float32":
         assert not [each for each in built if each["kernel"] in {*MULTIPLYING, "_mix_streams"} and not each["matrix"]]
     return built

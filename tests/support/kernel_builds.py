@@ -50,6 +50,7 @@ def build(target: str, precision: str, names: Iterable[str]) -> Iterator[dict]:
                 "kernel": launch.name,
                 "grid": launch.grid,
                 "shared": compiled.metadata.shared,
+                "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
                 "registers": registers,
                 "stack": stack,
                 "matrix": sorted(set(re.findall(r"\b(wgmma|tcgen05\.mma|mma\.sync|v_mfma)", code))),
