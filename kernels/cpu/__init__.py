@@ -1,0 +1,28 @@
+"""Every op as fused, vectorised, threaded kernels, compiled by numba. Activations are float32."""
+
+from dsv4.kernels.cpu.attention import attention, norm_rotate_store
+from dsv4.kernels.cpu.compressor import compress_store
+from dsv4.kernels.cpu.dense import gated_linear, linear
+from dsv4.kernels.cpu.hyper import hc_mix
+from dsv4.kernels.cpu.indexer import index_query, index_scores, top_k
+from dsv4.kernels.cpu.moe import lookup_experts, route, run_experts
+from dsv4.kernels.cpu.runtime import join
+
+__all__ = [
+    "attention",
+    "compress_store",
+    "gated_linear",
+    "hc_mix",
+    "index_query",
+    "index_scores",
+    "join",
+    "linear",
+    "lookup_experts",
+    "norm_rotate_store",
+    "route",
+    "run_experts",
+    "top_k",
+]
+
+WARM_ROWS = ()
+"""Row counts that reach every compiled variant of the ops. Here there is one of each, compiled on import."""

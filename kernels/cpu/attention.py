@@ -1,0 +1,152 @@
+"""Attention, as a running softmax over blocks of decoded rows."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from dsv4.kernels.cpu.dense import evenly
+from dsv4.kernels.cpu.paged import Pages, Rows, pages_of, read_row, rows_of, write_row
+from dsv4.kernels.cpu.runtime import Op, Stage, kernel, shares
+from dsv4.kernels.cpu.simd import F32, I32, LANES, as_longs, exp, f32, fma, inline, load, splat, store, total
+from dsv4.kernels.cpu.vectors import add_dots, combine, fill, inverse_rms, normalise, rotate, scaled
+from dsv4.kernels.operands import PAD, Batch, Norm, Paged
+
+KEYS, HEADS = 32, 16
+"""Keys in a block, and the most heads in a task."""
+
+
+@kernel
+def _store(
+    row: int,
+    scratch: F32,
+    x: F32,
+    rank: int,
+    q_norm: F32,
+    kv_norm: F32,
+    eps: float,
+    rows: Rows,
+    window: Pages,
+    out: F32,
+) -> None:
+    x = x + row * (rank + window.dim)
+    normalise(x, rank, q_norm, eps, out + row * rank)
+    if rows.slot[row] != PAD:
+        normalise(x + rank, window.dim, kv_norm, eps, scratch)
+        rotate(scratch + window.dim, rows.rotation + row * rows.rotated, rows.rotated, 1.0)
+        write_row(window, rows.slot[row] + 0, rows.position[row] + 0, scratch)
+
+
+@Op
+def norm_rotate_store(
+    x: Tensor, q_norm: Norm, kv_norm: Norm, rotation: Tensor, batch: Batch, window: Paged, out: Tensor
+) -> Iterator[Stage]:
+    assert q_norm.eps == kv_norm.eps
+    norms = q_norm.weight, kv_norm.weight, q_norm.eps
+    yield _store(len(x), x, out.shape[1], *norms, rows_of(batch, rotation), pages_of(window), out)
+
+
+@inline
+def _soften(scores: F32, count: int, state: F32) -> None:
+    """Turn a head's scores into weights. Its state is the maximum, the mass, and the factor for earlier sums."""
+    peak = state[0]
+    for key in range(count):
+        peak = scores[key] if scores[key] > peak else peak
+    for key in range(count, KEYS):
+        scores[key] = -math.inf
+    mass = splat(f32(0))
+    for key in range(0, KEYS, LANES):
+        weights = exp(load(scores + key) - splat(peak))
+        store(scores + key, weights)
+        mass += weights
+    state[2] = math.exp(state[0] - peak)
+    state[0], state[1] = peak, state[1] * state[2] + total(mass)
+
+
+@kernel
+def _attend(
+    task: int,
+    scratch: F32,
+    q: F32,
+    q_stride: int,
+    all_heads: int,
+    share: int,
+    eps: float,
+    sink: F32,
+    rows: Rows,
+    window: Pages,
+    span: int,
+    history: Pages,
+    picks: I32,
+    most_picks: int,
+    out: F32,
+) -> None:
+    """`history` is the window again where there is none; without `most_picks`, all of it is seen."""
+    parts, dim = (all_heads + share - 1) // share, window.dim
+    row, first_head, stride = task // parts, task % parts * share, dim + 16  # a stride that spreads over cache sets
+    heads, slot, position = min(share, all_heads - first_head), rows.slot[row] + 0, rows.position[row] + 0
+    out = out + (row * all_heads + first_head) * dim
+    if slot == PAD:
+        fill(out, heads * dim, 0)
+        return
+    states, scores, queries = scratch + 2 * HEADS, scratch + 6 * HEADS, scratch + (6 + KEYS) * HEADS
+    sums, keys, rotation = queries + HEADS * stride, queries + 2 * HEADS * stride, rows.rotation + row * rows.rotated
+    evenly(as_longs(scratch), 0, heads, stride)
+    fill(states, 4 * HEADS, 0)
+    fill(sums, (heads + 3) // 4 * 4 * stride, 0)
+    for head in range(heads):
+        source, query = q + row * q_stride + (first_head + head) * dim, queries + head * stride
+        scaled(source, dim, inverse_rms(source, dim, eps) / math.sqrt(dim), query)
+        rotate(query + dim, rotation, rows.rotated, 1.0)
+        states[4 * head], states[4 * head + 1] = sink[first_head + head], 1
+
+    recent = min(span, position + 1 - rows.window_from[row])
+    older = (position + 1) // history.ratio if history.ratio > 1 else 0
+    seen = recent + (min(older, most_picks) if most_picks else older)
+    for first in range(0, seen, KEYS):
+        count = min(KEYS, seen - first)
+        fill(scores, HEADS * KEYS, 0)
+        for key in range(0, count, 4):
+            for lane in range(key, min(key + 4, count)):
+                at = first + lane - recent
+                if at < 0:
+                    read_row(window, slot, position + 1 + at, keys + lane * stride)
+                else:
+                    read_row(
+                        history, slot, picks[row * most_picks + at] + 0 if most_picks else at, keys + lane * stride
+                    )
+            add_dots(queries, as_longs(scratch), heads, keys + key * stride, stride, dim, scores + key, KEYS)
+        for head in range(heads):
+            _soften(scores + head * KEYS, count, states + 4 * head)
+        for at in range(0, dim, 2 * LANES):
+            for head in range(0, heads, 4):
+                low, high = combine(scores + head * KEYS, KEYS, keys + at, stride, count)
+                for lane in range(4):
+                    own, factor = sums + (head + lane) * stride + at, splat(states[4 * (head + lane) + 2])
+                    store(own, fma(load(own), factor, low[lane]))
+                    store(own + LANES, fma(load(own + LANES), factor, high[lane]))
+
+    for head in range(heads):
+        scaled(sums + head * stride, dim, 1 / states[4 * head + 1], out + head * dim)
+        rotate(out + (head + 1) * dim, rotation, rows.rotated, -1.0)
+
+
+@Op
+def attention(
+    q: Tensor,
+    eps: float,
+    sink: Tensor,
+    rotation: Tensor,
+    batch: Batch,
+    window: Paged,
+    span: int,
+    history: Paged | None,
+    picks: Tensor | None,
+    out: Tensor,
+) -> Iterator[Stage]:
+    heads = q.shape[1]
+    share = min(-(-heads // (4 * shares(len(q)))) * 4, HEADS)
+    sources = pages_of(window), span, pages_of(history or window), picks, 0 if picks is None else picks.shape[1]
+    yield _attend(
+        len(q) * -(-heads // share), q, q.stride(0), heads, share, eps, sink, rows_of(batch, rotation), *sources, out
+    )

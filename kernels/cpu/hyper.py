@@ -1,0 +1,114 @@
+"""The hyper-connection mix."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dsv4.kernels.cpu.dense import evenly
+from dsv4.kernels.cpu.runtime import Op, Stage, kernel
+from dsv4.kernels.cpu.simd import F32, as_longs, f32, inline
+from dsv4.kernels.cpu.vectors import add_dots, add_scaled, fill, inverse_rms, normalise, scaled
+from dsv4.kernels.operands import Mixer, Norm, Residual
+
+ROWS = 3
+
+
+class Streams(NamedTuple):
+    streams: F32
+    y: F32
+    post: F32
+    comb: F32
+
+
+@inline
+def _balance(comb: F32, count: int, along: int, across: int, eps: float) -> None:
+    for line in range(count):
+        mass = f32(eps)
+        for at in range(count):
+            mass += comb[line * across + at * along]
+        for at in range(count):
+            comb[line * across + at * along] /= mass
+
+
+@inline
+def _sinkhorn(comb: F32, count: int, eps: float, rounds: int) -> None:
+    for line in range(count):
+        logits, peak = comb + line * count, f32(-math.inf)
+        for at in range(count):
+            peak = max(peak, logits[at])
+        for at in range(count):
+            logits[at] = math.exp(logits[at] - peak)
+    _balance(comb, count, 1, count, 0.0)
+    for at in range(count * count):
+        comb[at] += f32(eps)
+    for turn in range(rounds):
+        if turn:
+            _balance(comb, count, 1, count, eps)
+        _balance(comb, count, count, 1, eps)
+
+
+@kernel
+def _mix(
+    task: int,
+    scratch: F32,
+    old: Streams,
+    total: int,
+    count: int,
+    dim: int,
+    fn: F32,
+    outputs: int,
+    base: F32,
+    scale: F32,
+    eps: float,
+    rounds: int,
+    norm: F32,
+    norm_eps: float,
+    new: Streams,
+) -> None:
+    first, width, stride = task * ROWS, count * dim, (outputs + 7) // 8 * 8
+    rows, all_mixes = min(ROWS, total - first), scratch + 16
+    for row in range(first, first + rows):
+        for to in range(count):
+            out = new.streams + row * width + to * dim
+            scaled(old.y + row * dim, dim, old.post[row * count + to], out)
+            for source in range(count):
+                add_scaled(
+                    old.streams + row * width + source * dim, dim, old.comb[(row * count + source) * count + to], out
+                )
+
+    evenly(as_longs(scratch), first, rows, width)
+    fill(all_mixes, ROWS * stride + 8, 0)
+    whole = outputs - outputs % 4
+    for at in range(0, whole, 4):
+        add_dots(new.streams, as_longs(scratch), rows, fn + at * width, width, width, all_mixes + at, stride)
+    for at in range(whole, outputs):  # one row of `fn` in all four lanes, of which the first is kept
+        for row in range(rows):
+            fill(all_mixes + ROWS * stride, 8, 0)
+            add_dots(new.streams, as_longs(scratch) + row, 1, fn + at * width, 0, width, all_mixes + ROWS * stride, 0)
+            all_mixes[row * stride + at] = all_mixes[ROWS * stride]
+
+    for row in range(first, first + rows):
+        streams, y, mixes = new.streams + row * width, new.y + row * dim, all_mixes + (row - first) * stride
+        shrink = inverse_rms(streams, width, norm_eps)
+        for at in range(outputs):
+            mixes[at] = mixes[at] * shrink * scale[min(at // count, 2)] + base[at]
+        fill(y, dim, 0)
+        for at in range(count):
+            add_scaled(streams + at * dim, dim, 1 / (1 + math.exp(-mixes[at])) + eps, y)
+        normalise(y, dim, norm, norm_eps, y)
+        if outputs > count:
+            for at in range(count):
+                new.post[row * count + at] = 2 / (1 + math.exp(-mixes[count + at]))
+            if count == 4:  # as a constant, it unrolls into registers
+                _sinkhorn(mixes + 8, 4, eps, rounds)
+            else:
+                _sinkhorn(mixes + 2 * count, count, eps, rounds)
+            for at in range(count * count):
+                new.comb[row * count * count + at] = mixes[2 * count + at]
+
+
+@Op
+def hc_mix(residual: Residual, mixer: Mixer, norm: Norm, out: Residual) -> Iterator[Stage]:
+    old, new = (Streams(each.streams, each.y, each.post, each.comb) for each in (residual, out))
+    parameters = mixer.fn, len(mixer.fn), mixer.base, mixer.scale, mixer.eps, mixer.rounds, norm.weight, norm.eps
+    yield _mix(-(-len(out.y) // ROWS), old, *out.streams.shape, *parameters, new)

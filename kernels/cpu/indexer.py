@@ -1,0 +1,150 @@
+"""The indexer's queries, scores and picks."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from dsv4.kernels.cpu.paged import Pages, Rows, fp4_exponent, nearest_fp4, pages_of, read_row, rows_of
+from dsv4.kernels.cpu.runtime import Op, Stage, kernel, shares
+from dsv4.kernels.cpu.simd import F32, I32, LANES, Vector, add_totals, f32, fma, from_bits, inline, larger, load, splat
+from dsv4.kernels.cpu.vectors import Four, combine, fill, hadamard, rotate
+from dsv4.kernels.operands import PAD, Batch, Paged
+from dsv4.kernels.rows import RowFormat
+
+KEYS = 16
+
+
+@kernel
+def _query(
+    row: int,
+    scratch: F32,
+    q: F32,
+    stride: int,
+    heads: int,
+    dim: int,
+    rotation: F32,
+    rotated: int,
+    transform: int,
+    fp4: int,
+) -> None:
+    for head in range(heads):
+        x = q + row * stride + head * dim
+        rotate(x + dim, rotation + row * rotated, rotated, 1.0)
+        if transform:
+            hadamard(x, dim)
+        for first in range(0, dim * fp4, 32):
+            group = x + first
+            exponent = fp4_exponent(group)
+            scale, shrink = from_bits(exponent << 23), from_bits(254 - exponent << 23)
+            for at in range(32):
+                group[at] = math.copysign(nearest_fp4(abs(group[at]) * shrink) * scale, group[at])
+
+
+@Op
+def index_query(q: Tensor, rotation: Tensor, keys: RowFormat, transform: bool) -> Iterator[Stage]:
+    yield _query(len(q), q, q.stride(0), *q.shape[1:], rotation, rotation.shape[1], transform, keys.name == "index_fp4")
+
+
+@inline
+def _gain(low: Four, high: Four, key: int, low_gains: Vector, high_gains: Vector) -> Vector:
+    zero = splat(f32(0))
+    return fma(larger(low[key], zero), low_gains, larger(high[key], zero) * high_gains)
+
+
+@kernel
+def _scores(
+    task: int,
+    scratch: F32,
+    parts: int,
+    q: F32,
+    q_stride: int,
+    heads: int,
+    weights: F32,
+    weight_stride: int,
+    rows: Rows,
+    keys: Pages,
+    out: F32,
+    out_stride: int,
+) -> None:
+    row, dim, padded = task // parts, keys.dim, (heads + 15) // 16 * 16
+    visible = (rows.position[row] + 1) // keys.ratio
+    begin, end = visible * (task % parts) // parts, visible * (task % parts + 1) // parts
+    if begin == end:
+        return
+    # Heads lie along the vectors, so that ReLU and the weights apply before anything is summed across lanes.
+    sums, tile = scratch, scratch + KEYS
+    gains = tile + KEYS * dim
+    queries = gains + padded
+    fill(tile, KEYS * dim + padded * (1 + dim), 0)
+    for head in range(heads):
+        gains[head] = weights[row * weight_stride + head]
+        for at in range(dim):
+            queries[((head >> 4) * dim + at) * 16 + (head & 15)] = q[row * q_stride + head * dim + at]
+    for first in range(begin, end, KEYS):
+        count = min(KEYS, end - first)
+        for key in range(count):
+            read_row(keys, rows.slot[row] + 0, first + key, tile + key * dim)
+        fill(sums, KEYS, 0)
+        for head in range(0, padded, 16):
+            a, b = load(gains + head), load(gains + head + LANES)
+            for key in range(0, count, 4):
+                low, high = combine(tile + key * dim, dim, queries + head * dim, 16, dim)
+                add_totals(
+                    sums + key,
+                    (
+                        _gain(low, high, 0, a, b),
+                        _gain(low, high, 1, a, b),
+                        _gain(low, high, 2, a, b),
+                        _gain(low, high, 3, a, b),
+                    ),
+                )
+        for key in range(count):
+            out[row * out_stride + first + key] = sums[key]
+
+
+@Op
+def index_scores(q: Tensor, weights: Tensor, batch: Batch, keys: Paged, out: Tensor) -> Iterator[Stage]:
+    parts, queries = shares(len(q)), (q, q.stride(0), q.shape[1], weights, weights.stride(0))
+    yield _scores(len(q) * parts, parts, *queries, rows_of(batch), pages_of(keys), out, out.stride(0))
+
+
+@inline
+def _ordered(score: float) -> float:
+    return score if score == score else f32(-math.inf)
+
+
+@kernel
+def _top_k(row: int, heap: F32, scores: F32, stride: int, position: I32, ratio: int, count: int, out: I32) -> None:
+    """A heap finds the lowest score that is kept; a second pass takes entries in order."""
+    scores, out, visible = scores + row * stride, out + row * count, (position[row] + 1) // ratio
+    if visible <= count:
+        for entry in range(count):
+            out[entry] = entry if entry < visible else PAD
+        return
+    for at in range(2 * count + 1):
+        heap[at] = -math.inf if at < count else math.inf  # the places past the end are never the lesser child
+    for entry in range(visible):
+        score = scores[entry]
+        if score > heap[0]:
+            at = 0
+            while True:
+                child = 2 * at + 1 + (heap[2 * at + 2] < heap[2 * at + 1])
+                if not heap[child] < score:
+                    break
+                heap[at], at = heap[child], child
+            heap[at] = score
+    ties = taken = 0
+    for at in range(count):
+        ties += heap[at] == heap[0]
+    for entry in range(visible):
+        score = _ordered(scores[entry])
+        if score > heap[0] or (score == heap[0] and ties):
+            ties -= score == heap[0]
+            out[taken] = entry
+            taken += 1
+
+
+@Op
+def top_k(scores: Tensor, batch: Batch, ratio: int, out: Tensor) -> Iterator[Stage]:
+    yield _top_k(len(scores), scores, scores.stride(0), batch.position, ratio, out.shape[1], out)

@@ -1,0 +1,187 @@
+"""Runs compiled stages on a team of threads.
+
+An op is a few stages, and a stage is a number of independent tasks with one set of arguments, which are
+addresses and numbers. A program is any list of stages, one op's or a whole recording's, and runs with no Python.
+Threads claim tasks from a counter, so a late thread is never waited for unless it holds a task.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import queue
+import struct
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from itertools import groupby
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple, get_type_hints
+
+import numba
+import numpy as np
+import torch
+from numba import types
+
+from dsv4.kernels.cpu.simd import F32, I64, call_task, increment, inline, observe, yield_cpu
+
+SCRATCH_FLOATS = 1 << 20
+"""Each thread's own memory, which a task may use as it likes."""
+SPINS = 2000
+LINE = 8  # int64 in a cache line
+
+
+@contextmanager
+def _disk_cache() -> Iterator[None]:
+    """numba would miss a change to a helper in another file, so the folder is named after all of them."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py")) if _used(path))
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(root / "dsv4" / hashlib.sha256(sources).hexdigest()[:16])
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+def _used(path: Path) -> bool:
+    return path.parent.name == "cpu" or path.name in ("operands.py", "rows.py")
+
+
+def _numba_type(hint: Any) -> Any:
+    if hint in (int, float):
+        return types.int64 if hint is int else types.float64
+    if hasattr(hint, "_fields"):
+        return types.NamedTuple(
+            [_numba_type(field) for field in get_type_hints(hint, include_extras=True).values()], hint
+        )
+    return hint.__metadata__[0]
+
+
+def _words(values: Iterable[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value.data_ptr()
+        elif isinstance(value, tuple):
+            yield from _words(value)
+        else:
+            yield struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value or 0)
+
+
+class Stage(NamedTuple):
+    address: int
+    tasks: int
+    words: np.ndarray
+    args: tuple[Any, ...]  # keeps the tensors behind the addresses alive
+
+
+def _entry(task: int, args: Any, scratch: F32) -> None:
+    body(task, scratch, *args[0])  # type: ignore[name-defined]  # noqa: F821
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., Stage]:
+    """Compile `body(task, scratch, *args)` by its annotations. Call the result as `(tasks, *args)` to get a stage."""
+    hints = list(get_type_hints(body, include_extras=True).values())[2:-1]
+    # A copy of `_entry` with `body` as a global, since numba does not cache closures across processes.
+    entry = FunctionType(_entry.__code__, {"body": inline(body), "__name__": __name__})
+    entry.__qualname__ = f"{body.__module__}.{body.__name__}"
+    signature = types.void(types.int64, types.CPointer(types.Tuple([_numba_type(h) for h in hints])), _numba_type(F32))
+    with _disk_cache():
+        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(entry)
+
+    def stage(tasks: int, *args: Any) -> Stage:
+        args = tuple(float(arg) if hint is float else arg for arg, hint in zip(args, hints, strict=True))
+        return Stage(compiled.address, tasks, np.fromiter(_words(args), np.int64), args)
+
+    return stage
+
+
+def _work(table: I64, stages: int, counters: I64, scratch: F32) -> None:
+    for index in range(stages):
+        address, tasks, args = table[3 * index], table[3 * index + 1], table[3 * index + 2]
+        claimed, done = counters + 2 * LINE * index, counters + (2 * index + 1) * LINE
+        task = increment(claimed)
+        while task < tasks:
+            call_task(address, task, args, scratch)
+            increment(done)
+            task = increment(claimed)
+        spins = 0
+        while observe(done) < tasks:
+            spins += 1
+            if spins > SPINS:  # the task's thread may be waiting for this core
+                yield_cpu()
+
+
+with _disk_cache():
+    _worker = numba.cfunc(types.void(*map(_numba_type, (I64, int, I64, F32))), cache=True)(_work)
+_native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(_worker.address)
+
+
+class _Team(threading.local):
+    """A calling thread's scratch, and its helpers' inboxes."""
+
+    def __init__(self) -> None:
+        self.scratch = torch.empty(SCRATCH_FLOATS)
+        self.inboxes: list[queue.SimpleQueue[tuple[np.ndarray, np.ndarray]]] = []
+
+    def run(self, table: np.ndarray) -> None:
+        helpers = torch.get_num_threads() - 1
+        while len(self.inboxes) < helpers:
+            self.inboxes.append(queue.SimpleQueue())
+            threading.Thread(target=_help, args=(self.inboxes[-1],), name="kernels", daemon=True).start()
+        counters = np.zeros(2 * LINE * len(table), np.int64)  # new each time: a late helper finds its own used up
+        for inbox in self.inboxes[:helpers]:
+            inbox.put((table, counters))
+        _join(table, counters, self.scratch)
+
+
+def _join(table: np.ndarray, counters: np.ndarray, scratch: torch.Tensor) -> None:
+    _native(table.ctypes.data, len(table), counters.ctypes.data, scratch.data_ptr())  # ctypes releases the GIL
+
+
+def _help(inbox: queue.SimpleQueue[tuple[np.ndarray, np.ndarray]]) -> None:
+    scratch = torch.empty(SCRATCH_FLOATS)
+    while True:
+        _join(*inbox.get(), scratch)
+
+
+_team = _Team()
+
+
+class Program:
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        self._stages = list(stages)
+        self._table = np.array([(stage.address, stage.tasks, stage.words.ctypes.data) for stage in self._stages])
+
+    def __call__(self) -> None:
+        _team.run(self._table)
+
+
+class Op:
+    """A function that yields an op's stages. Calling this runs them."""
+
+    def __init__(self, stages: Callable[..., Iterator[Stage]]) -> None:
+        self.stages = stages
+        update_wrapper(self, stages)
+
+    def __call__(self, *args: Any) -> None:
+        Program(self.stages(*args))()
+
+
+def join(calls: Sequence[partial[object]]) -> list[Callable[[], object]]:
+    """The same calls, with each run of ops as one program."""
+    joined: list[Callable[[], object]] = []
+    for compiled, run in groupby(calls, lambda call: isinstance(call.func, Op)):
+        if compiled:
+            joined.append(Program(stage for call in run for stage in call.func.stages(*call.args)))  # type: ignore[attr-defined]
+        else:
+            joined += run
+    return joined
+
+
+def shares(rows: int) -> int:
+    """Into how many parts to cut each of `rows` large tasks, so that every thread has work."""
+    return -(-torch.get_num_threads() // rows)
