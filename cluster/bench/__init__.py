@@ -1,0 +1,1 @@
+"""`dsv4 bench`: a load generator for any OpenAI-compatible server."""
