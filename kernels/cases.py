@@ -115,7 +115,7 @@ def differences(found: dict[str, Output], wanted: dict[str, Output]) -> list[str
     """What is wrong with `found`, in words. NaN marks unused memory, and must be in the same places."""
     faults = []
     for name, output in wanted.items():
-        ours, theirs = found[name].values.cpu().double(), output.values.cpu().double()
+        ours, theirs = found[name].values.to(output.values.device).double(), output.values.double()
         if not torch.equal(ours.isnan(), theirs.isnan()):
             faults.append(f"{name}: NaN differs in {int((ours.isnan() != theirs.isnan()).sum())} places")
             continue
@@ -150,11 +150,14 @@ class Case:
 class Operands:
     """Makes one case's operands: the same numbers on every device, and on "meta" only the shapes."""
 
-    def __init__(self, setting: Setting, device: torch.device | str) -> None:
+    def __init__(self, setting: Setting, device: torch.device | str, portable: bool = True) -> None:
+        """Unless `portable`, the device draws the large tensors itself: faster, but with numbers of its own."""
         self.setting, self.shapes, self.precision = setting, setting.shapes, setting.precision
         self.device, self.dtype = torch.device(device), setting.precision.activations
         self.host = torch.device("meta" if self.device.type == "meta" else "cpu")
         self.generator = torch.Generator().manual_seed(0)
+        self.source = self.host if portable else self.device
+        self.draws = self.generator if self.source == self.host else torch.Generator(self.source).manual_seed(0)
         # Slots run against the rows' order, and slot 0 is nobody's.
         self.slots = len(setting.chunks) + 1
         self.sequences = {self.slots - 1 - index: chunk for index, chunk in enumerate(setting.chunks) if chunk}
@@ -173,10 +176,10 @@ class Operands:
         self.batch = Batch(slot, position, start, end, window_from, store_from, decode)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=self.generator, device=self.host) * scale).to(self.device, dtype)
+        return (torch.randn(shape, generator=self.draws, device=self.source) * scale).to(self.device, dtype)
 
     def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.randint(low, high, shape, generator=self.generator, dtype=dtype, device=self.host).to(self.device)
+        return torch.randint(low, high, shape, generator=self.draws, dtype=dtype, device=self.source).to(self.device)
 
     def unused(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype

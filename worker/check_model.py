@@ -1,0 +1,140 @@
+"""Checks of a whole engine on flash-mini, a small V4 whose weights are drawn from a seed."""
+
+import io
+import json
+import random
+import time
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import cache, partial
+from importlib.resources import files
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsv4.model.synthetic import write_checkpoint
+from dsv4.worker.check_table import Name, Result
+from dsv4.worker.engine import Engine
+from dsv4.worker.graphs import as_step, pad_rows
+from dsv4.worker.messages import Output, Request
+from dsv4.worker.settings import STRIDE_UNIT, EngineSettings
+
+REFERENCE = json.loads(files("dsv4.worker").joinpath("check_reference.json").read_text())
+"""The model's config and seed, and one case as DeepSeek's reference code computes it in float32."""
+CASE = REFERENCE["case"]
+TOLERANCE, REPLAY_TOLERANCE, NATIVE_SLACK = 2e-3, 1e-4, 1.15
+STRAY_SHARE = 0.02
+"""A near-tie in a top-k may fall the other way and move a few of the prompt's positions; a fault moves most."""
+STEPS = ({0: 1}, {0: 1, 1: 1, 2: 1}, {1: 1}, {3: 7}, {0: 1, 1: 1, 2: 1, 3: 1}, {3: 1}, {3: 1, 0: 1, 1: 1})
+"""Rows by slot: two buckets alternate around a prefill, and the larger is both full and padded."""
+
+
+def check_model(name: Name, folder: Path, device: torch.device) -> Result:
+    chosen: dict[str, Any] = {"precision": name.setting, "device": device.type}
+    settings = EngineSettings(**chosen, max_model_len=1024, max_batch_tokens=256, max_num_seqs=4, cache_mb=128)
+    with redirect_stderr(io.StringIO()):  # the progress bar would break the table
+        engine = Engine(_checkpoint(folder), settings)
+    return MODEL_CHECKS[name](engine)
+
+
+@cache
+def _checkpoint(folder: Path) -> Path:
+    write_checkpoint(REFERENCE["config"], folder, REFERENCE["seed"])
+    return folder
+
+
+def _replay(engine: Engine) -> Result:
+    (found, launches), (wanted, _) = _run_steps(engine, replay=True), _run_steps(engine, replay=False)
+    error = float((found - wanted).abs().max())
+    if launches:
+        return Result(error, fault=f"the replayed steps launched {launches} ops from Python")
+    return Result(error, fault=None if error <= REPLAY_TOLERANCE else "the replayed logits differ from the eager ones")
+
+
+def _run_steps(engine: Engine, replay: bool) -> tuple[Tensor, int]:
+    """The logits of STEPS, and the ops that its decode steps launched. Eager steps are padded too, to round alike."""
+    model, cache, graphs = engine.runner.model, engine.runner.cache, engine.runner.graphs
+    assert graphs
+    cache.tables[:, :, 0] = torch.arange(cache.slots, device=cache.device)
+    ids, lengths = random.Random(0), [0] * cache.slots
+    logits, launched = [], []
+
+    def launch(function: Callable[..., object], *args: Any) -> None:
+        launched.append(function)
+        function(*args)
+
+    for counts in STEPS:
+        lines = []
+        for slot, count in counts.items():
+            start, end = lengths[slot], lengths[slot] + count
+            lines += [(ids.randrange(model.config.vocab_size), slot, at, start, end, 0, 0) for at in range(start, end)]
+            lengths[slot] = end
+        count, decode = len(lines), len(lines) == len(counts)
+        size = min(bucket for bucket in graphs.buckets if bucket >= count) if decode else count
+        rows = pad_rows(size, cache.device)
+        rows[:, :count] = torch.tensor(lines, dtype=torch.int32, device=cache.device).T
+        if decode and replay:
+            with model.ops.launching_with(launch):
+                logits.append(graphs.replay(rows[:, :count], count)[1].clone())
+        else:
+            logits.append(model.logits(model(as_step(rows, (size,), engine.max_model_len, decode), cache))[:count])
+    return torch.cat(logits), len(launched)
+
+
+def _serve(engine: Engine, max_tokens: int, score_prompt: bool = False) -> tuple[list[Output], float]:
+    """The case's outputs, and the seconds that they took."""
+    outputs, start = list[Output](), time.perf_counter()
+    engine.add(Request("check", CASE["prompt"], max_tokens, logprobs=0, score_prompt=score_prompt, ignore_eos=True))
+    while not (outputs and outputs[-1].finish):
+        outputs += engine.step()
+    if outputs[-1].error:
+        raise RuntimeError(outputs[-1].error)
+    return outputs, time.perf_counter() - start
+
+
+def _generation(cached: bool, engine: Engine) -> Result:
+    if cached:
+        _serve(engine, 1)
+    outputs, seconds = _serve(engine, len(CASE["tokens"]))
+    tokens = [token for output in outputs for token in output.tokens]
+    logprobs = [entry.value for output in outputs for entry in output.logprobs]
+    error = float((torch.tensor(logprobs) - torch.tensor(CASE["logprobs"])).abs().max())
+    hit, reusable = outputs[-1].cached_tokens, (len(CASE["prompt"]) - 1) // STRIDE_UNIT * STRIDE_UNIT * cached
+    faults = {
+        "the tokens are not the reference's": tokens != CASE["tokens"],
+        f"log-probabilities are off by more than {TOLERANCE}": not error <= TOLERANCE,
+        f"{hit} tokens came from the cache, not {reusable}": hit != reusable,
+    }
+    return Result(error, seconds, fault="; ".join(fault for fault, found in faults.items() if found) or None)
+
+
+def _prompt_errors(engine: Engine) -> tuple[list[float], float]:
+    outputs, seconds = _serve(engine, 1, score_prompt=True)
+    logprobs = [entry.value for output in outputs for entry in output.prompt_logprobs]
+    return [abs(ours - theirs) for ours, theirs in zip(logprobs, CASE["prompt_logprobs"], strict=True)], seconds
+
+
+def _exact_prompt(engine: Engine) -> Result:
+    errors, seconds = _prompt_errors(engine)
+    error = float(torch.tensor(errors).quantile(1 - STRAY_SHARE))
+    fault = f"over {STRAY_SHARE:.0%} of the log-probabilities are off by more than {TOLERANCE}"
+    return Result(error, seconds, fault=None if error <= TOLERANCE else fault)
+
+
+def _native_prompt(engine: Engine) -> Result:
+    errors, seconds = _prompt_errors(engine)
+    error, limit = fmean(errors), NATIVE_SLACK * CASE["reference_native_error"]
+    return Result(error, seconds, fault=None if error <= limit else f"the mean error is over {limit:.3f}")
+
+
+MODEL_CHECKS: dict[Name, Callable[[Engine], Result]] = {
+    Name("replay", "float32"): _replay,
+    Name("replay", "native"): _replay,
+    Name("parity_cold", "float32"): partial(_generation, False),
+    Name("parity_cached", "float32"): partial(_generation, True),
+    Name("parity_prompt", "float32"): _exact_prompt,
+    Name("parity_prompt", "native"): _native_prompt,
+}
