@@ -20,13 +20,13 @@ def build(args: Mapping[str, Any]) -> Application:
     return application(parse_config(args))
 
 
-def application(config: Config, folder: str | None = None) -> Application:
+def application(config: Config, folder: str | None = None, worker: type[Worker] = Worker) -> Application:
     """`folder` is the model's, where every node has it already."""
     if config.device == "auto":  # with `cuda`, Serve waits for GPUs that an autoscaler may yet bring
         config = config.on_cluster_with(int(ray.cluster_resources().get("GPU", 0)))
     source = folder or config.model
     workers = serve.deployment(
-        Worker,
+        worker,
         num_replicas=config.workers,
         gang_scheduling_config=GangSchedulingConfig(gang_size=config.dp_size),
         # A gang needs some resource to reserve, and any number of CPU workers may share a node.

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from dsv4.cluster.bench import command as bench
 from dsv4.cluster.config import parse_config, read_config_file
 from dsv4.model.config import SetupError
+from dsv4.worker import check
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("dsv4-serve"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_serve(commands.add_parser("serve", help="serve a model until Ctrl-C"))
+    for name, command, summary in (
+        ("check", check, "test and time the kernels and the model on this device"),
+        ("bench", bench, "measure an OpenAI-compatible server under load"),
+    ):
+        command.add_arguments(subparser := commands.add_parser(name, help=summary))
+        subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
     try:
         return args.run(args)

@@ -29,14 +29,19 @@ def serve(config: Config) -> int:
 
     # Whatever can be known to fail does so here, in plain words, before any process starts.
     config = replace(config, port=_free_port(config.host, config.port))
-    ModelConfig.from_folder(folder := locate(config.model, weights=False)).own_experts(0, config.dp_size)
+    model = ModelConfig.from_folder(folder := locate(config.model, weights=False))
+    model.own_experts(0, config.dp_size)
     Vocabulary(folder)
     import torch
 
+    from dsv4.kernels.ops import Kernels
     from dsv4.worker.engine import check_setup
 
     config = config.on_cluster_with(torch.cuda.device_count())
     check_setup(folder := locate(config.model), config, config.dp_size)
+    if config.device == "cpu":  # once here, and not in every worker at the same time
+        print("Preparing the CPU kernels; the first time, this takes about half a minute...", flush=True)
+        Kernels.for_device(torch.device("cpu"), model.widths)
     with local_ray(gpus=torch.cuda.device_count()):
         _run(config, str(folder), own_ray=True)
     return 0

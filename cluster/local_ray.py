@@ -14,7 +14,6 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node is 127.0.0.1, and no public route is probed to find that out
     "RAY_DEDUP_LOGS": "0",  # it would hold back all progress bars but one
-    "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
@@ -26,6 +25,7 @@ def local_ray(gpus: int) -> Iterator[None]:
     # Serve opens a gRPC port on every interface in each replica. Only our processes get the token for it.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's controller raises one itself
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.setdefault("TRITON_HOME", str(Path.home()))  # compiled kernels outlive the HOME below
     with tempfile.TemporaryDirectory(prefix="dsv4-") as home:
         # Without this file in its HOME, a head node asks the clouds' metadata addresses where it is.

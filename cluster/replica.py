@@ -28,7 +28,7 @@ class Worker:
         gang, host = context.gang_context, ray.util.get_node_ip_address()
         assert gang
         threads = config.threads or _fair_threads(context.world_size)
-        engine = await asyncio.to_thread(_build_engine, config, source, gang, host, threads)
+        engine = await asyncio.to_thread(self.build_engine, config, source, gang, host, threads)
 
         shape = engine.cache.geometry
         place = context.replica_id.unique_id, gang.gang_id, gang.rank, gang.world_size, os.getpid()
@@ -43,6 +43,20 @@ class Worker:
             failed=lambda error: loop.call_soon_threadsafe(self._fail, error),
         )
         self._address = await self._server.listen(host)
+
+    @staticmethod
+    def build_engine(config: Config, source: str | None, gang: GangContext, host: str, threads: int) -> Engine:
+        import torch
+
+        from dsv4.cluster.meeting import meeting_place
+        from dsv4.worker.engine import Engine, pick_device
+        from dsv4.worker.group import Group
+
+        torch.set_num_threads(threads)
+        folder, group = locate(source), None
+        if gang.world_size > 1:
+            group = Group(gang.rank, gang.world_size, meeting_place(gang, host), host, pick_device(config))
+        return Engine(folder, config, group)
 
     async def address(self) -> Address:
         return self._address
@@ -68,17 +82,3 @@ def _fair_threads(workers: int) -> int:
     own = next(node for node in nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
     cores = min(int(own["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
     return max(cores // -(-workers // len(nodes)), 1)
-
-
-def _build_engine(config: Config, source: str | None, gang: GangContext, host: str, threads: int) -> Engine:
-    import torch
-
-    from dsv4.cluster.meeting import meeting_place
-    from dsv4.worker.engine import Engine, pick_device
-    from dsv4.worker.group import Group
-
-    torch.set_num_threads(threads)
-    group = None
-    if gang.world_size > 1:
-        group = Group(gang.rank, gang.world_size, meeting_place(gang, host), host, pick_device(config))
-    return Engine(locate(source), config, group)

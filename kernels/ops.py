@@ -8,7 +8,7 @@ A `rotation` is float32 [T, R]: the cosines, then the sines, that turn each row'
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -39,8 +39,12 @@ class Kernels:
         """Runs `function(*args)`, which works in place. All work of a forward pass goes through here."""
 
     @classmethod
-    def for_device(cls, device: torch.device) -> Kernels:
-        return cls(import_module("dsv4.kernels.gpu" if device.type == "cuda" else "dsv4.kernels.twin"))
+    def for_device(cls, device: torch.device, widths: Iterable[int] = ()) -> Kernels:
+        """The CPU kernels step 32 channels at a time, so a model with other `widths` runs on the twins."""
+        name = "gpu" if device.type == "cuda" else "twin"
+        if device.type == "cpu" and not any(width % 32 for width in widths):
+            name = "cpu"
+        return cls(import_module(f"dsv4.kernels.{name}"))
 
     @contextmanager
     def launching_with(self, launcher: Launcher) -> Iterator[None]:

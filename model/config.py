@@ -89,6 +89,12 @@ class ModelConfig:
                 raise SetupError(f"config.json has {field.name} = {value!r}; it must be a positive {field.type}")
         return config
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The lengths of the vectors that the model multiplies."""
+        ranks = self.q_lora_rank, self.o_groups * self.o_lora_rank
+        return self.hidden_size, self.head_dim, self.index_head_dim, self.moe_intermediate_size, *ranks
+
     def own_experts(self, rank: int, dp_size: int) -> range:
         """The routed experts that one rank of a group holds."""
         total = self.n_routed_experts

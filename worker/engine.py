@@ -16,6 +16,7 @@ from dsv4.worker.cache import PrefixCache
 from dsv4.worker.graphs import Graphs
 from dsv4.worker.group import Solo
 from dsv4.worker.messages import Load, Logprob, Output, Request
+from dsv4.worker.pace import Pace, RankState
 from dsv4.worker.runner import Launched, Runner
 from dsv4.worker.sampler import FAILED
 from dsv4.worker.scheduler import Scheduler
@@ -53,21 +54,26 @@ class Engine:
 
         checkpoint = Checkpoint(folder)
         weights = Weights(checkpoint.headers, self.device, settings.precision)
-        model = Model(config, weights, ops or Kernels.for_device(self.device), self.group)
+        model = Model(config, weights, ops or Kernels.for_device(self.device, config.widths), self.group)
         weights.load(checkpoint.read, f"Loading rank {self.group.rank} of {self.group.size}")
+        self.group.connect(self.device)
 
         plan = memory.plan_cache(config, spec, self.limits, self._cache_budget(settings, model), settings.max_model_len)
         self.max_model_len = plan.max_model_len
         cache = ModelCache(config, spec, plan.blocks, self.limits.sequences, plan.max_model_len, self.device)
         graphs = Graphs(model, cache, self.limits.buckets, plan.max_model_len) if settings.graphs else None
         self.runner = Runner(model, cache, graphs)
-        for rows in sorted({min(rows, self.limits.batch_tokens) for rows in model.ops.backend.WARM_ROWS}):
-            self.runner.warm_up(rows, plan.max_model_len)
+        if warm_rows := model.ops.backend.WARM_ROWS:  # the largest step too, so that too little memory shows now
+            for rows in sorted(
+                {min(rows, self.limits.batch_tokens) for rows in (*warm_rows, self.limits.batch_tokens)}
+            ):
+                self.runner.warm_up(rows, plan.max_model_len)
 
         self.cache = PrefixCache(plan.geometry, plan.blocks, settings.prefix_cache)
         self.scheduler = Scheduler(self.cache, self.limits.sequences, self.limits.batch_tokens)
         self.group_idle = True
         """No rank had a request at the last step."""
+        self._pace = Pace(self.limits.stream_prefill_tokens, settings.prefill_delay_steps * (self.group.size > 1))
         self._overlap = on_gpu if settings.overlap is None else settings.overlap
         self._in_flight: Launched | None = None
 
@@ -81,15 +87,15 @@ class Engine:
 
     def step(self) -> list[Output]:
         """With overlap, the outputs are the previous step's: this one runs on while the caller handles them."""
-        plan = self.scheduler.schedule()
-        rows = sum(plan.counts)
-        reports = self.group.agree([rows, rows == len(plan.counts), bool(self.scheduler.sequences)])
-        group_rows, decoding, busy = zip(*reports, strict=True)
-        self.group_idle = not any(busy)
+        plan = self.scheduler.schedule(self._pace.prefill_tokens)
+        state = sum(plan.counts), len(plan.counts), plan.decodes, self.scheduler.wants_prefill(plan)
+        ranks = [RankState(*values) for values in self.group.agree([*state, bool(self.scheduler.sequences)])]
+        self.group_idle = not any(rank.busy for rank in ranks)
+        self._pace.update(ranks)
 
         launched = None
-        if any(group_rows):
-            launched = self.runner.launch(plan, group_rows, all(decoding))
+        if any(group_rows := tuple(rank.rows for rank in ranks)):
+            launched = self.runner.launch(plan, group_rows, decode=all(rank.rows == rank.sequences for rank in ranks))
         if self._overlap:
             launched, self._in_flight = self._in_flight, launched
         outputs = list(self._finish(launched)) if launched else []
@@ -134,13 +140,6 @@ class Engine:
     def _cache_budget(self, settings: EngineSettings, model: Model) -> int:
         if settings.cache_mb or self.device.type != "cuda":
             return (settings.cache_mb or memory.CPU_CACHE_MB) * memory.MB
-        # NCCL takes its buffers at the first collective of each kind, so make those before measuring.
-        for counts in ((1,) * self.group.size, tuple(range(1, self.group.size + 1))):
-            own, everyone = (
-                torch.zeros(rows, 8, device=self.device) for rows in (counts[self.group.rank], sum(counts))
-            )
-            self.group.gather(own, counts, everyone)
-            self.group.scatter_sum(everyone, counts, own)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         scratch = memory.scratch_bytes(self.config, self.limits, self.group.size, model.dtype.itemsize)

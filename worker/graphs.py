@@ -49,19 +49,22 @@ class _OnlyViews(TorchDispatchMode):
 
 def record_ops(ops: Kernels, forward: Callable[[], Outputs]) -> Recording:
     """Record the ops that `forward` launches, with the very tensors that it gives them."""
-    tape: list[Callable[[], object]] = []
+    tape: list[partial[object]] = []
 
     def launch(function: Callable[..., object], *args: Any) -> None:
         tape.append(partial(function, *args))
         with _disable_current_modes():
             function(*args)
 
+    with ops.launching_with(launch), _OnlyViews():
+        outputs = forward()
+    calls = getattr(ops.backend, "join", list)(tape)  # a back end may turn runs of its ops into single calls
+
     def replay() -> None:
-        for call in tape:
+        for call in calls:
             call()
 
-    with ops.launching_with(launch), _OnlyViews():
-        return replay, forward()
+    return replay, outputs
 
 
 def record_cuda(pool: Any, forward: Callable[[], Outputs]) -> Recording:

@@ -38,6 +38,9 @@ class Solo:
     def scatter_sum(self, rows: Tensor, counts: tuple[int, ...], out: Tensor) -> None:
         out.copy_(rows)
 
+    def connect(self, device: torch.device) -> None:
+        """Wait for every rank. NCCL then takes its buffers, at the first collective of each kind, before a cache does."""
+
     def sleep(self, has_work: Callable[[], bool]) -> None:
         """Block until some rank may have work. All ranks call this together."""
         self._bell.clear()
@@ -89,6 +92,13 @@ class Group(Solo):
             parts = out.new_empty(self.size, *out.shape)
             dist.all_to_all_single(parts.flatten(0, 1), rows, [len(out)] * self.size, list(counts), group=self._rows)
             torch.sum(parts, 0, out=out)
+
+    def connect(self, device: torch.device) -> None:
+        self.agree([0])
+        for counts in ((1,) * self.size, tuple(range(1, self.size + 1))):
+            own, everyone = (torch.zeros(rows, 8, device=device) for rows in (counts[self.rank], sum(counts)))
+            self.gather(own, counts, everyone)
+            self.scatter_sum(everyone, counts, own)
 
     def sleep(self, has_work: Callable[[], bool]) -> None:
         if has_work():

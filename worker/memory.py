@@ -16,6 +16,7 @@ SCORING_ROWS = 256
 """Prompt rows whose logits exist at once."""
 WORKSPACE_BYTES = 64 * MB
 """What an op may take for itself, whatever its size."""
+TOP_K_SHORTLIST = 4096
 RESUME_SHARE = 0.25
 """Resume points' part of the memory that running windows leave."""
 
@@ -26,11 +27,13 @@ class Limits:
 
     sequences: int
     batch_tokens: int
+    stream_prefill_tokens: int
 
     @classmethod
     def of(cls, settings: EngineSettings, on_gpu: bool) -> "Limits":
-        sequences, batch_tokens = (256, 4096) if on_gpu else (64, 2048)
-        return cls(settings.max_num_seqs or sequences, settings.max_batch_tokens or batch_tokens)
+        given = settings.max_num_seqs, settings.max_batch_tokens, settings.stream_prefill_tokens
+        defaults = (256, 4096, 2048) if on_gpu else (64, 2048, 256)
+        return cls(*(value or default for value, default in zip(given, defaults, strict=True)))
 
     @property
     def buckets(self) -> list[int]:
@@ -110,12 +113,13 @@ def scratch_bytes(config: ModelConfig, limits: Limits, dp_size: int, activation_
     """An upper bound on all that a rank needs besides weights and cache. It does not depend on the context."""
     c, hidden = config, config.hidden_size
     heads = 2 * c.num_attention_heads * c.head_dim + c.index_n_heads * c.index_head_dim + c.o_groups * c.o_lora_rank
-    attention = heads * activation_bytes + 4 * (4 * (c.head_dim + c.index_head_dim) + c.index_topk)
-    per_choice = (hidden + c.moe_intermediate_size) * activation_bytes + 32
+    attention = heads * activation_bytes + 4 * (4 * (c.head_dim + c.index_head_dim) + c.index_topk + TOP_K_SHORTLIST)
+    per_choice = (hidden + c.moe_intermediate_size) * activation_bytes + 4 * c.n_routed_experts // dp_size
     experts = dp_size * (3 * hidden * activation_bytes + c.num_experts_per_tok * per_choice)
     per_row = 4 * (c.hc_mult + 2) * hidden * activation_bytes + attention + experts
     logits = 4 * c.vocab_size
     sampling = 12 * logits * max(limits.sequences, SCORING_ROWS // 4)
     graphs = limits.buckets[-1] * per_row + sum(limits.buckets) * logits + SCORE_BYTES
+    split_attention = 512 * c.num_attention_heads * (4 * c.head_dim + 8)
     tables = 3 * limits.sequences * c.max_position_embeddings // 128 * 4
-    return limits.batch_tokens * per_row + SCORE_BYTES + WORKSPACE_BYTES + sampling + graphs + tables
+    return limits.batch_tokens * per_row + SCORE_BYTES + WORKSPACE_BYTES + sampling + graphs + split_attention + tables

@@ -10,6 +10,7 @@ from dsv4.model.cache import ModelCache
 from dsv4.model.v4 import Model
 from dsv4.worker.graphs import Graphs, as_step, pad_rows
 from dsv4.worker.memory import SCORING_ROWS
+from dsv4.worker.messages import Request
 from dsv4.worker.sampler import Sampler, Scores
 from dsv4.worker.scheduler import Plan
 from dsv4.worker.sequence import Sequence
@@ -45,7 +46,10 @@ class Runner:
     def warm_up(self, rows: int, longest: int) -> None:
         """Run pad rows eagerly, so that the kernels for this many are compiled before a request needs them."""
         step = as_step(pad_rows(rows, self.device), (rows,) * self.model.exchange.size, longest, decode=False)
-        self.model.logits(self.model(step, self.cache)[: max(self.cache.slots, SCORING_ROWS)])
+        logits = self.model.logits(self.model(step, self.cache)[: max(self.cache.slots, SCORING_ROWS)])
+        self.sampler.assign(0, Request("", [0], temperature=1, top_p=0.5, logprobs=1))
+        zeros = np.zeros(min(rows, self.cache.slots), np.int64)
+        self.sampler.sample(logits[: len(zeros)], zeros, zeros)
 
     def prepare(self, plan: Plan) -> tuple[np.ndarray, Tensor]:
         """Bring the device's tables up to date. Returns the sequences' slots, and the rows on the device."""

@@ -19,6 +19,7 @@ class Plan:
     sequences: list[Sequence] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
+    decodes: int = 0  # the first so many lacked a single row
     admitted: list[Sequence] = field(default_factory=list)
     table_updates: TableUpdates = field(default_factory=dict)
 
@@ -60,7 +61,8 @@ class Scheduler:
         """Plan the next step, with at most `prefill_tokens` rows of prefill. `commit` the last one first."""
         plan, preemptions = Plan(), self.preemptions
         prefilling = self._schedule_decodes(plan)
-        budget = self.max_batch_tokens - len(plan.counts)
+        plan.decodes = len(plan.counts)
+        budget = self.max_batch_tokens - plan.decodes
         budget = budget if prefill_tokens is None else min(budget, prefill_tokens)
         # After a preemption memory is short, and a newcomer would only be the next victim.
         newcomers = self.waiting[: len(self.free_slots)] if self.preemptions == preemptions else []
@@ -68,6 +70,12 @@ class Scheduler:
             self._schedule_prefills(plan, sorted(prefilling + newcomers, key=by_arrival), budget)
         plan.table_updates = self.cache.take_table_updates()
         return plan
+
+    def wants_prefill(self, plan: Plan) -> bool:
+        """Whether the step after `plan` could have prefill rows."""
+        if self.waiting and self.free_slots:
+            return True
+        return len(self.running) > plan.decodes and any(each.computed + 1 < each.length for each in self.running)
 
     def commit(self, plan: Plan) -> None:
         """Tell the cache of a launched step's rows, once the tokens that they were computed from are known."""

@@ -17,6 +17,8 @@ class EngineSettings:
     max_model_len: int | None = None
     max_batch_tokens: int | None = None
     max_num_seqs: int | None = None
+    stream_prefill_tokens: int | None = None
+    prefill_delay_steps: int = 16
     cache_mb: int | None = None
     gpu_memory_fraction: float = 0.92
     kv_layout: Literal["split", "unified"] = "split"
@@ -34,8 +36,8 @@ class EngineSettings:
             name, value = field.name, getattr(self, field.name)
             if get_origin(field.type) is Literal and value not in get_args(field.type):
                 raise SetupError(f"{name} is {value!r}; use one of {', '.join(get_args(field.type))}")
-            if type(value) is int and value < 1:
-                raise SetupError(f"{name} is {value}; it must be at least 1")
+            if type(value) is int and value < (least := int(name != "prefill_delay_steps")):
+                raise SetupError(f"{name} is {value}; it must be at least {least}")
             if name.endswith("_stride") and value % STRIDE_UNIT:
                 raise SetupError(f"{name} is {value}; it must be a multiple of {STRIDE_UNIT}")
             if name.endswith("_format") and value != "auto" and self.precision == "float32":

@@ -1,4 +1,7 @@
-"""Matrix products. Weights are decoded four rows at a time into the L1 cache, and never leave it as float32."""
+"""Matrix products. One row of input meets the weights in registers, straight from their codes.
+
+More rows share the decoding, of four weight rows at a time, into the L1 cache.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,27 +20,31 @@ from dsv4.kernels.cpu.simd import (
     as_floats,
     as_longs,
     exp,
-    expand_bf16,
-    expand_fp4,
-    expand_fp8,
     f32,
+    fma,
     from_bits,
     inline,
     jit,
     larger,
     load,
+    load_bf16,
+    load_fp4,
+    load_fp8,
     prefetch,
     smaller,
     splat,
     store,
+    store_scaled,
+    total,
 )
-from dsv4.kernels.cpu.vectors import add_dots, fill, scaled
+from dsv4.kernels.cpu.vectors import Four, add_dots, fill
 from dsv4.kernels.operands import Weight
 
 FLOAT32, BF16, FP8, FP4 = range(4)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BF16, torch.float8_e4m3fn: FP8, torch.uint8: FP4}
 ROWS, COLUMNS, DEPTH = 192, 64, 1024
 """A task makes at most ROWS x COLUMNS outputs, from DEPTH inputs at a time."""
+AHEAD = 2048  # bytes of weights to prefetch
 PANEL_STRIDE = DEPTH + 16
 # A task's scratch: its rows' offsets, the decoded panel, and two tiles of sums.
 PANEL = 2 * ROWS
@@ -67,43 +74,58 @@ def block_rows(cols: int) -> int:
 
 
 @inline
-def _decode(w: Matrix, member: int, row: int, first: int, depth: int, out: F32) -> None:
+def _line(w: Matrix, member: int, row: int) -> tuple[U8, U8]:
+    """A weight row's codes, and its scales."""
     line = member * w.rows + row
-    codes, ahead = w.data + line * w.row_bytes, max(4 * w.row_bytes, 2048)
-    if w.kind == FP4:
-        exponents = w.scale + line * (w.cols >> 5)
-        for at in range(first, first + depth, 32):
-            scale = from_bits(exponents[at >> 5] << 23) * f32(FP4_SHRINK)
-            prefetch(codes + (at >> 1) + ahead)
-            expand_fp4(codes + (at >> 1), scale, out + (at - first))
-            expand_fp4(codes + (at >> 1) + 8, scale, out + (at - first + 16))
-    elif w.kind == FP8:
-        scales = as_floats(w.scale) + (member * (w.rows + 127 >> 7) + (row >> 7)) * (w.cols + 127 >> 7)
-        for at in range(first, first + depth, 32):
-            scale = scales[at >> 7] * f32(FP8_SHRINK)
-            prefetch(codes + at + ahead)
-            expand_fp8(codes + at, scale, out + (at - first))
-            expand_fp8(codes + at + 16, scale, out + (at - first + 16))
-    elif w.kind == BF16:
-        for at in range(first, first + depth, 32):
-            prefetch(codes + 2 * at + ahead)
-            expand_bf16(codes + 2 * at, out + (at - first))
-            expand_bf16(codes + 2 * at + 32, out + (at - first + 16))
-    else:
-        scaled(as_floats(codes) + first, depth, 1, out)
+    blocks = (member * (w.rows + 127 >> 7) + (row >> 7)) * (w.cols + 127 >> 7)
+    return w.data + line * w.row_bytes, w.scale + (line * (w.cols >> 5) if w.kind == FP4 else 4 * blocks)
+
+
+@inline
+def _group(kind: int, codes: U8, scales: U8, at: int) -> tuple[Four, float]:
+    """The 32 weights from `at` on, and the factor that they lack."""
+    if kind == FP4:
+        first = codes + (at >> 1)
+        prefetch(first + AHEAD)
+        return load_fp4(first) + load_fp4(first + 8), from_bits(scales[at >> 5] << 23) * f32(FP4_SHRINK)
+    if kind == FP8:
+        prefetch(codes + at + AHEAD)
+        return load_fp8(codes + at) + load_fp8(codes + at + 16), as_floats(scales)[at >> 7] * f32(FP8_SHRINK)
+    if kind == BF16:
+        prefetch(codes + 2 * at + AHEAD)
+        return load_bf16(codes + 2 * at) + load_bf16(codes + 2 * at + 32), f32(1)
+    values = as_floats(codes) + at
+    prefetch(codes + 4 * at + AHEAD)
+    return (load(values), load(values + LANES), load(values + 2 * LANES), load(values + 3 * LANES)), f32(1)
 
 
 @jit
 def product(x: F32, rows: int, w: Matrix, member: int, column: int, columns: int, scratch: F32, sums: F32) -> None:
     """Fill `sums` [rows, COLUMNS] from the rows of x at the offsets in the scratch."""
+    if rows == 1:
+        x = x + as_longs(scratch)[0]
+        for index in range(columns):
+            codes, scales = _line(w, member, column + index)
+            dot = splat(f32(0))
+            for at in range(0, w.cols, 32):
+                weights, scale = _group(w.kind, codes, scales, at)
+                part = fma(weights[1], load(x + at + LANES), weights[0] * load(x + at))
+                part = fma(weights[3], load(x + at + 3 * LANES), fma(weights[2], load(x + at + 2 * LANES), part))
+                dot = fma(part, splat(scale), dot)
+            sums[index] = total(dot)
+        return
     fill(sums, rows * COLUMNS, 0)
     panel = scratch + PANEL
-    for at in range(0, columns, 4):
+    for index in range(0, columns, 4):
         for first in range(0, w.cols, DEPTH):
             depth = min(DEPTH, w.cols - first)
-            for lane in range(4):
-                _decode(w, member, column + min(at + lane, columns - 1), first, depth, panel + lane * PANEL_STRIDE)
-            add_dots(x + first, as_longs(scratch), rows, panel, PANEL_STRIDE, depth, sums + at, COLUMNS)
+            for lane in range(min(4, columns - index)):
+                codes, scales = _line(w, member, column + index + lane)
+                for at in range(0, depth, 32):
+                    weights, scale = _group(w.kind, codes, scales, first + at)
+                    store_scaled(panel + lane * PANEL_STRIDE + at, weights[:2], scale)
+                    store_scaled(panel + lane * PANEL_STRIDE + at + 16, weights[2:], scale)
+            add_dots(x + first, as_longs(scratch), rows, panel, PANEL_STRIDE, depth, sums + index, COLUMNS)
 
 
 @jit
@@ -130,12 +152,12 @@ def evenly(offsets: I64, first: int, count: int, stride: int) -> None:
 
 @kernel
 def _linear(
-    task: int, scratch: F32, x: F32, total: int, block: int, groups: int, w: Matrix, add: F32, adds: int, out: F32
+    task: int, scratch: F32, x: F32, length: int, block: int, groups: int, w: Matrix, add: F32, adds: int, out: F32
 ) -> None:
     width = w.rows // groups
     tiles = (width + COLUMNS - 1) // COLUMNS
     first, group, within = task // (groups * tiles) * block, task // tiles % groups, task % tiles * COLUMNS
-    rows, column, columns = min(block, total - first), group * width + within, min(COLUMNS, width - within)
+    rows, column, columns = min(block, length - first), group * width + within, min(COLUMNS, width - within)
     evenly(as_longs(scratch), first, rows, groups * w.cols)
     product(x + group * w.cols, rows, w, 0, column, columns, scratch, scratch + SUMS)
     for row in range(rows):
@@ -145,11 +167,13 @@ def _linear(
 
 
 @kernel
-def _gated_linear(task: int, scratch: F32, x: F32, total: int, block: int, w13: Matrix, limit: float, out: F32) -> None:
+def _gated_linear(
+    task: int, scratch: F32, x: F32, length: int, block: int, w13: Matrix, limit: float, out: F32
+) -> None:
     inner = w13.rows >> 1
     tiles = (inner + COLUMNS - 1) // COLUMNS
     first = task // tiles * block
-    rows = min(block, total - first)
+    rows = min(block, length - first)
     evenly(as_longs(scratch), first, rows, w13.cols)
     gated_product(x, rows, w13, 0, task % tiles * COLUMNS, limit, scratch, out + first * inner)
 

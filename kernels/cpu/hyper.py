@@ -77,15 +77,14 @@ def _mix(
                 )
 
     evenly(as_longs(scratch), first, rows, width)
-    fill(all_mixes, ROWS * stride + 8, 0)
-    whole = outputs - outputs % 4
-    for at in range(0, whole, 4):
-        add_dots(new.streams, as_longs(scratch), rows, fn + at * width, width, width, all_mixes + at, stride)
-    for at in range(whole, outputs):  # one row of `fn` in all four lanes, of which the first is kept
-        for row in range(rows):
-            fill(all_mixes + ROWS * stride, 8, 0)
-            add_dots(new.streams, as_longs(scratch) + row, 1, fn + at * width, 0, width, all_mixes + ROWS * stride, 0)
-            all_mixes[row * stride + at] = all_mixes[ROWS * stride]
+    fill(all_mixes, ROWS * stride, 0)
+    for at in range(0, outputs, 4):
+        panel = fn + at * width
+        if at + 4 > outputs:  # the last few rows of `fn`, padded to four
+            panel = all_mixes + ROWS * stride
+            fill(panel, 4 * width, 0)
+            scaled(fn + at * width, (outputs - at) * width, 1, panel)
+        add_dots(new.streams, as_longs(scratch), rows, panel, width, width, all_mixes + at, stride)
 
     for row in range(first, first + rows):
         streams, y, mixes = new.streams + row * width, new.y + row * dim, all_mixes + (row - first) * stride

@@ -55,7 +55,7 @@ def _route(
         logit = logits[row * total + expert]
         scores[expert] = math.sqrt(logit if logit > 20 else math.log1p(math.exp(logit)))
         if not given_stride:
-            ranks[expert] = scores[expert] + bias[expert]
+            ranks[expert] = scores[expert] + bias[expert] if logit == logit else -1e38
     mass = 1e-20
     for choice in range(count):
         best = 0

@@ -12,14 +12,15 @@ from dsv4.kernels.cpu.simd import (
     U8,
     as_floats,
     bits_of,
-    expand_bf16,
-    expand_fp4,
-    expand_fp8,
     f32,
     from_bits,
     inline,
     jit,
+    load_bf16,
+    load_fp4,
+    load_fp8,
     nearest,
+    store_scaled,
 )
 from dsv4.kernels.cpu.vectors import scaled
 from dsv4.kernels.operands import Batch, Paged
@@ -90,18 +91,18 @@ def read_row(pages: Pages, slot: int, row: int, out: F32) -> None:
         for group in range(KV_FP8_CHANNELS // 64):
             scale = from_bits(scales[group] << 23) * f32(FP8_SHRINK)
             for at in range(64 * group, 64 * group + 64, 16):
-                expand_fp8(values + at, scale, out + at)
+                store_scaled(out + at, load_fp8(values + at), scale)
         for at in range(0, 64, 16):
-            expand_bf16(values + KV_FP8_CHANNELS + 2 * at, out + KV_FP8_CHANNELS + at)
+            store_scaled(out + KV_FP8_CHANNELS + at, load_bf16(values + KV_FP8_CHANNELS + 2 * at), 1)
     elif pages.format == INDEX_FP4:
         for at in range(0, pages.dim, 16):
-            expand_fp4(values + (at >> 1), from_bits(scales[at >> 5] << 23) * f32(FP4_SHRINK), out + at)
+            store_scaled(out + at, load_fp4(values + (at >> 1)), from_bits(scales[at >> 5] << 23) * f32(FP4_SHRINK))
     elif pages.format == INDEX_FP8:
         for at in range(0, pages.dim, 16):
-            expand_fp8(values + at, as_floats(scales)[0] * f32(FP8_SHRINK), out + at)
+            store_scaled(out + at, load_fp8(values + at), as_floats(scales)[0] * f32(FP8_SHRINK))
     elif pages.format == BF16:
         for at in range(0, pages.dim, 16):
-            expand_bf16(values + 2 * at, out + at)
+            store_scaled(out + at, load_bf16(values + 2 * at), 1)
     else:
         scaled(as_floats(values), pages.dim, 1, out)
 

@@ -2,7 +2,7 @@
 
 An op is a few stages, and a stage is a number of independent tasks with one set of arguments, which are
 addresses and numbers. A program is any list of stages, one op's or a whole recording's, and runs with no Python.
-Threads claim tasks from a counter, so a late thread is never waited for unless it holds a task.
+Threads claim tasks from a counter, so a stage waits only for those that hold one.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
-import queue
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,11 +25,12 @@ import numpy as np
 import torch
 from numba import types
 
-from dsv4.kernels.cpu.simd import F32, I64, call_task, increment, inline, observe, yield_cpu
+from dsv4.kernels.cpu.simd import F32, I64, at_address, call_task, increment, inline, observe, yield_cpu
 
 SCRATCH_FLOATS = 1 << 20
 """Each thread's own memory, which a task may use as it likes."""
-SPINS = 2000
+SPINS = 2_000_000
+"""About a millisecond. Yielding sooner would give the core away for longer than a task takes."""
 LINE = 8  # int64 in a cache line
 
 
@@ -99,15 +99,20 @@ def kernel(body: Callable[..., None]) -> Callable[..., Stage]:
     return stage
 
 
-def _work(table: I64, stages: int, counters: I64, scratch: F32) -> None:
-    for index in range(stages):
-        address, tasks, args = table[3 * index], table[3 * index + 1], table[3 * index + 2]
-        claimed, done = counters + 2 * LINE * index, counters + (2 * index + 1) * LINE
-        task = increment(claimed)
+def _work(job: I64) -> None:
+    """One thread's part of a job, whose first cache line is (stages, scratch, threads that have joined).
+
+    Each stage then has two: (function, tasks, arguments, tasks claimed), and (tasks done).
+    """
+    scratch = at_address(job[1]) + SCRATCH_FLOATS * increment(job + 2, 1)
+    for index in range(job[0]):
+        stage = job + (2 * index + 1) * LINE
+        address, tasks, args, claimed, done = stage[0], stage[1], stage[2], stage + 3, stage + LINE
+        task, finished = increment(claimed, 1), 0
         while task < tasks:
             call_task(address, task, args, scratch)
-            increment(done)
-            task = increment(claimed)
+            task, finished = increment(claimed, 1), finished + 1
+        increment(done, finished)
         spins = 0
         while observe(done) < tasks:
             spins += 1
@@ -116,48 +121,30 @@ def _work(table: I64, stages: int, counters: I64, scratch: F32) -> None:
 
 
 with _disk_cache():
-    _worker = numba.cfunc(types.void(*map(_numba_type, (I64, int, I64, F32))), cache=True)(_work)
-_native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(_worker.address)
+    _worker = numba.cfunc(types.void(_numba_type(I64)), cache=True)(_work)
 
-
-class _Team(threading.local):
-    """A calling thread's scratch, and its helpers' inboxes."""
-
-    def __init__(self) -> None:
-        self.scratch = torch.empty(SCRATCH_FLOATS)
-        self.inboxes: list[queue.SimpleQueue[tuple[np.ndarray, np.ndarray]]] = []
-
-    def run(self, table: np.ndarray) -> None:
-        helpers = torch.get_num_threads() - 1
-        while len(self.inboxes) < helpers:
-            self.inboxes.append(queue.SimpleQueue())
-            threading.Thread(target=_help, args=(self.inboxes[-1],), name="kernels", daemon=True).start()
-        counters = np.zeros(2 * LINE * len(table), np.int64)  # new each time: a late helper finds its own used up
-        for inbox in self.inboxes[:helpers]:
-            inbox.put((table, counters))
-        _join(table, counters, self.scratch)
-
-
-def _join(table: np.ndarray, counters: np.ndarray, scratch: torch.Tensor) -> None:
-    _native(table.ctypes.data, len(table), counters.ctypes.data, scratch.data_ptr())  # ctypes releases the GIL
-
-
-def _help(inbox: queue.SimpleQueue[tuple[np.ndarray, np.ndarray]]) -> None:
-    scratch = torch.empty(SCRATCH_FLOATS)
-    while True:
-        _join(*inbox.get(), scratch)
-
-
-_team = _Team()
+# torch's own OpenMP team. Threads of ours would compete with it, since it spins after every parallel torch op.
+_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_local = threading.local()
 
 
 class Program:
     def __init__(self, stages: Iterable[Stage]) -> None:
         self._stages = list(stages)
-        self._table = np.array([(stage.address, stage.tasks, stage.words.ctypes.data) for stage in self._stages])
+        self._job = np.zeros((1 + 2 * len(self._stages), LINE), np.int64)
+        self._job[1::2, :3] = [(stage.address, stage.tasks, stage.words.ctypes.data) for stage in self._stages]
 
     def __call__(self) -> None:
-        _team.run(self._table)
+        threads = torch.get_num_threads() if _parallel else 1
+        if len(getattr(_local, "scratch", ())) < threads:
+            _local.scratch = torch.empty(threads, SCRATCH_FLOATS)
+        job = self._job.copy()  # with its counters at zero
+        job[0, :2] = len(self._stages), _local.scratch.data_ptr()
+        address = ctypes.c_void_p(job.ctypes.data)
+        if _parallel:  # ctypes releases the GIL
+            _parallel(ctypes.c_void_p(_worker.address), address, threads, 0)
+        else:
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_worker.address)(address)
 
 
 class Op:

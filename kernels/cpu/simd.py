@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
@@ -23,13 +23,16 @@ U8 = Annotated[Any, types.CPointer(types.uint8)]
 Vector = Any
 f32: Any = np.float32
 
+# The loops here are unrolled and vectorised by hand where it pays. LLVM's own unrolling only slows compilation.
+for _option in ("-unroll-runtime=false", "-unroll-allow-partial=false", "-force-vector-interleave=1"):
+    binding.set_option("", _option)
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 jit: Callable[[Any], Any] = numba.njit(**_OPTIONS)
 inline: Callable[[Any], Any] = numba.njit(forceinline=True, **_OPTIONS)
 
 _float, _i8, _i16, _i32, _i64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
 _VECTOR = ir.VectorType(_float, LANES)
-_floats, _ints, _longs, _bytes = (kind.__metadata__[0] for kind in (F32, I32, I64, U8))  # type: ignore[attr-defined]
+_floats, _ints, _longs, _bytes = (kind.__metadata__[0] for kind in (F32, I32, I64, U8))
 
 
 class _VectorType(types.Type):
@@ -88,6 +91,7 @@ for _name, _operators in {
 
 as_floats = _primitive(_floats(_bytes))(lambda b, pointer: b.bitcast(pointer, _float.as_pointer()))
 as_longs = _primitive(_longs(_floats))(lambda b, pointer: b.bitcast(pointer, _i64.as_pointer()))
+at_address = _primitive(_floats(types.int64))(lambda b, address: b.inttoptr(address, _float.as_pointer()))
 bits_of = _primitive(types.int32(types.float32))(lambda b, x: b.bitcast(x, _i32))
 from_bits = _primitive(types.float32(types.int64))(lambda b, x: b.bitcast(b.trunc(x, _i32), _float))
 nearest = _primitive(types.float32(types.float32))(lambda b, x: _call(b, "llvm.rint.f32", _float, x))
@@ -142,34 +146,46 @@ def exp(x: Vector) -> Vector:
     return series * _power_of_two(biased)
 
 
-# Each of these writes 16 float32. FP8 and FP4 codes are moved into the bits of a float16, subnormals included,
-# whose value is the code's divided by a power of two.
+# Each of these reads 16 numbers, as two vectors. FP8 and FP4 codes are moved into the bits of a float16,
+# subnormals included, whose value is the code's divided by a power of two.
 FP8_SHRINK, FP4_SHRINK = 2.0**8, 2.0**14
 _SHORTS, _WIDE = ir.VectorType(_i16, 16), ir.VectorType(_float, 16)
 
 
-def _store_halves(b: Any, bits: Any, mask: int, scale: Any, out: Any) -> None:
-    halves = b.bitcast(b.and_(bits, _SHORTS([mask] * 16)), ir.VectorType(ir.HalfType(), 16))
-    _store(b, out, b.fmul(b.fpext(halves, _WIDE), _repeat(b, scale, 16)))
+_pair = types.UniTuple(_vector, 2)
 
 
-@_primitive(types.void(_bytes, types.float32, _floats))
-def expand_fp8(b: Any, codes: Any, scale: Any, out: Any) -> None:
-    _store_halves(b, b.shl(b.sext(_load(b, codes, _i8, 16), _SHORTS), _SHORTS([7] * 16)), 0xBF80, scale, out)
+def _split(b: Any, wide: Any) -> Any:
+    return cgutils.pack_array(b, [_pick(b, wide, wide, range(first, first + LANES)) for first in (0, LANES)])
 
 
-@_primitive(types.void(_bytes, types.float32, _floats))
-def expand_fp4(b: Any, codes: Any, scale: Any, out: Any) -> None:
+def _from_halves(b: Any, bits: Any, mask: int) -> Any:
+    return _split(b, b.fpext(b.bitcast(b.and_(bits, _SHORTS([mask] * 16)), ir.VectorType(ir.HalfType(), 16)), _WIDE))
+
+
+@_primitive(_pair(_bytes))
+def load_fp8(b: Any, codes: Any) -> Any:
+    return _from_halves(b, b.shl(b.sext(_load(b, codes, _i8, 16), _SHORTS), _SHORTS([7] * 16)), 0xBF80)
+
+
+@_primitive(_pair(_bytes))
+def load_fp4(b: Any, codes: Any) -> Any:
     packed = _load(b, codes, _i8, 8)
     twice = b.bitcast(_pick(b, packed, packed, [index // 4 for index in range(32)]), _SHORTS)
     on_top = b.mul(twice, _SHORTS([16, 1] * 8))
-    _store_halves(b, b.ashr(on_top, _SHORTS([3] * 16)), 0x8E00, scale, out)
+    return _from_halves(b, b.ashr(on_top, _SHORTS([3] * 16)), 0x8E00)
 
 
-@_primitive(types.void(_bytes, _floats))
-def expand_bf16(b: Any, codes: Any, out: Any) -> None:
+@_primitive(_pair(_bytes))
+def load_bf16(b: Any, codes: Any) -> Any:
     kind = ir.VectorType(_i32, 16)
-    _store(b, out, b.shl(b.zext(_load(b, codes, _i16, 16), kind), kind([16] * 16)))
+    return _split(b, b.bitcast(b.shl(b.zext(_load(b, codes, _i16, 16), kind), kind([16] * 16)), _WIDE))
+
+
+@inline
+def store_scaled(out: F32, pair: tuple[Vector, Vector], scale: float) -> None:
+    store(out, pair[0] * splat(f32(scale)))
+    store(out + LANES, pair[1] * splat(f32(scale)))
 
 
 @_primitive(types.void(_bytes))
@@ -177,7 +193,7 @@ def prefetch(b: Any, pointer: Any) -> None:
     _call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _i32(0), _i32(2), _i32(1))
 
 
-increment = _primitive(types.int64(_longs))(lambda b, pointer: b.atomic_rmw("add", pointer, _i64(1), "acq_rel"))
+increment = _primitive(types.int64(_longs, types.int64))(lambda b, at, by: b.atomic_rmw("add", at, by, "acq_rel"))
 observe = _primitive(types.int64(_longs))(lambda b, pointer: b.load_atomic(pointer, "acquire", 8, typ=_i64))
 yield_cpu = _primitive(types.int32())(lambda b: _call(b, "sched_yield", _i32))
 

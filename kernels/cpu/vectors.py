@@ -18,6 +18,7 @@ from dsv4.kernels.cpu.simd import (
     total,
 )
 
+Three = tuple[Vector, Vector, Vector]
 Four = tuple[Vector, Vector, Vector, Vector]
 
 
@@ -89,22 +90,27 @@ def _step(sums: Four, x: Vector, w: Four) -> Four:
 
 
 @inline
+def _three_steps(sums: Three, x: Three, w: Vector) -> Three:
+    return fma(x[0], w, sums[0]), fma(x[1], w, sums[1]), fma(x[2], w, sums[2])
+
+
+@inline
 def _dot_tile(rows: int, x: F32, offsets: I64, w: F32, w_stride: int, depth: int, out: F32, out_stride: int) -> None:
-    """Up to 3 x 4 dot products at once: twelve sums and their operands just fill AVX2's registers."""
+    """Up to 3 x 4 dot products at once: twelve sums, three inputs and a weight just fill AVX2's registers."""
     zero = splat(f32(0))
-    first = second = third = (zero, zero, zero, zero)
+    a = b = c = d = (zero, zero, zero)
     x0, x1, x2 = x + offsets[0], x + offsets[min(1, rows - 1)], x + offsets[rows - 1]
     for at in range(0, depth, LANES):
-        column = w + at
-        weights = load(column), load(column + w_stride), load(column + 2 * w_stride), load(column + 3 * w_stride)
-        first = _step(first, load(x0 + at), weights)
-        second = _step(second, load(x1 + at), weights)
-        third = _step(third, load(x2 + at), weights)
-    add_totals(out, first)
+        inputs = load(x0 + at), load(x1 + at), load(x2 + at)
+        a = _three_steps(a, inputs, load(w + at))
+        b = _three_steps(b, inputs, load(w + w_stride + at))
+        c = _three_steps(c, inputs, load(w + 2 * w_stride + at))
+        d = _three_steps(d, inputs, load(w + 3 * w_stride + at))
+    add_totals(out, (a[0], b[0], c[0], d[0]))
     if rows > 1:
-        add_totals(out + out_stride, second)
+        add_totals(out + out_stride, (a[1], b[1], c[1], d[1]))
     if rows > 2:
-        add_totals(out + 2 * out_stride, third)
+        add_totals(out + 2 * out_stride, (a[2], b[2], c[2], d[2]))
 
 
 @jit

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_cases import PRECISIONS, SMALL, STEPS
+from kernel_cases import PRECISIONS, SMALL, STEPS, Backend
 
 from dsv4.kernels import twin
 from dsv4.kernels.cases import CASES, EXACT, NATIVE, Chunk, Operands, Output, Setting, decoding, differences
@@ -35,7 +35,8 @@ def test_each_matrix_tile(fast, case, rows):
     fast.assert_equals_twin(case, Setting(shapes, NATIVE, (Chunk(0, rows),)))
 
 
-def test_matrices_with_an_odd_depth(fast):
+def test_matrices_with_an_odd_depth():
+    fast = Backend.named("gpu")  # on a CPU, such a model runs on the twins
     for precision in (NATIVE, EXACT):
         fast.assert_equals_twin("linear_gate", Setting(replace(SMALL, hidden=37), precision, STEPS["decode"]))
         fast.assert_equals_twin("linear_wo_b", Setting(replace(SMALL, o_rank=66), precision, STEPS["decode"]))

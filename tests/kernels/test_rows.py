@@ -14,6 +14,9 @@ from kernel_cases import DEVICES, SMALL, STEPS
 
 from dsv4.kernels import twin
 from dsv4.kernels.cases import CASES, NATIVE, Operands, Setting, differences
+from dsv4.kernels.cpu.paged import Pages, pages_of, read_row, write_row
+from dsv4.kernels.cpu.runtime import Program, kernel
+from dsv4.kernels.cpu.simd import F32, I64
 from dsv4.kernels.gpu import paged
 from dsv4.kernels.operands import Paged
 from dsv4.kernels.rows import RowFormat, RowStore
@@ -96,13 +99,27 @@ def through_gpu(store, locations, x):
     return out
 
 
+@kernel
+def _write_and_read_row(row: int, scratch: F32, pages: Pages, locations: I64, x: F32, out: F32) -> None:
+    write_row(pages, 0, locations[row], x + row * pages.dim)
+    read_row(pages, 0, locations[row], out + row * pages.dim)
+
+
+def through_cpu(store, locations, x):
+    out, pages = torch.empty_like(x), pages_of(Paged(store, torch.zeros(1, 1, dtype=torch.int32), 192, 1))
+    Program([_write_and_read_row(len(x), pages, locations, x, out)])()
+    return out
+
+
 def through_twin(store, locations, x):
     quant.write_rows(store, locations, x)
     return quant.read_rows(store, locations)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("through", "device"), [(through_twin, "cpu"), (through_gpu, DEVICES["gpu"])])
+@pytest.mark.parametrize(
+    ("through", "device"), [(through_twin, "cpu"), (through_cpu, "cpu"), (through_gpu, DEVICES["gpu"])]
+)
 def test_bytes_and_numbers(through, device, name):
     x, store = awkward_rows(name), RowStore.allocate(192, RowFormat.named(name, FORMATS[name]), torch.device(device))
     store.data.fill_(0xFF)
@@ -133,7 +150,7 @@ def moved_far(near: Paged) -> Paged:
     "name", ["norm_rotate_store", "attention_picked", "compress_c128", "compress_index", "index_scores"]
 )
 def test_rows_past_two_gigabytes(backend, name):
-    setting = Setting(SMALL, NATIVE, STEPS["decode"])
+    setting = backend.fit(Setting(SMALL, NATIVE, STEPS["decode"]))
     case = CASES[name](Operands(setting, backend.device))
     far = replace(case, args=tuple(moved_far(arg) if isinstance(arg, Paged) else arg for arg in case.args))
     far.launch(backend.ops)

@@ -1,5 +1,6 @@
 """The back ends under test, and small settings that reach the kernels' edges."""
 
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 from dsv4.kernels import twin
 from dsv4.kernels.cases import CASES, EXACT, NATIVE, Chunk, Operands, Precision, Setting, Shapes, differences
 
-DEVICES = {"twin": "cpu", "gpu": "cuda" if torch.cuda.is_available() else "cpu"}
+DEVICES = {"twin": "cpu", "cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else "cpu"}
 """Each back end in `dsv4.kernels`, with the device that it is tested on."""
 
 
@@ -21,7 +22,14 @@ class Backend(NamedTuple):
     def named(cls, name: str) -> "Backend":
         return cls(import_module(f"dsv4.kernels.{name}"), DEVICES[name])
 
+    def fit(self, setting: Setting) -> Setting:
+        """The CPU kernels take float32 activations only."""
+        if self.ops.__name__.endswith(".cpu"):
+            return replace(setting, precision=replace(setting.precision, activations=torch.float32))
+        return setting
+
     def assert_equals_twin(self, case: str, setting: Setting) -> None:
+        setting = self.fit(setting)
         wanted = CASES[case](Operands(setting, "cpu")).run(twin)
         assert not differences(CASES[case](Operands(setting, self.device)).run(self.ops), wanted)
 

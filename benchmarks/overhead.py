@@ -1,0 +1,145 @@
+"""Server CPU for each streamed token, with HAProxy and an engine that costs nothing, beside bare uvicorn's.
+
+Both give 64 streams a token every 10 ms. All of the server's processes count, Ray's own too.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from multiprocessing.synchronize import Event
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+from common import print_table
+
+from dsv4.cluster.bench.runner import measure
+from dsv4.cluster.bench.workloads import Random
+from dsv4.cluster.config import Config
+from dsv4.cluster.local_ray import local_ray
+from dsv4.worker.group import Solo
+from dsv4.worker.messages import Load, Output, Request
+from dsv4.worker.prefix import Geometry, Leaf
+
+STREAMS, TOKENS, STEP_SECONDS, ROUNDS = 64, 600, 0.01, 3
+
+
+class FreeEngine:
+    """What the worker's loop needs of an engine."""
+
+    def __init__(self) -> None:
+        self.group, self.group_idle, self.max_model_len = Solo(), True, 1 << 16
+        self.device, self.limits = SimpleNamespace(type="cpu"), SimpleNamespace(sequences=STREAMS)
+        self.cache = SimpleNamespace(geometry=Geometry([Leaf("kv", 128)]), take_events=list)
+        self.left: dict[str, int] = {}
+
+    def add(self, request: Request) -> None:
+        self.left[request.id] = request.max_tokens
+
+    def abort(self, request_id: str) -> None:
+        self.left.pop(request_id, None)
+
+    def load(self) -> Load:
+        return Load(len(self.left))
+
+    def step(self) -> list[Output]:
+        time.sleep(STEP_SECONDS)
+        outputs = [Output(name, 0, [70], finish="length" if left == 1 else None) for name, left in self.left.items()]
+        self.left = {name: left - 1 for name, left in self.left.items() if left > 1}
+        self.group_idle = not self.left
+        return outputs
+
+
+def run_serve(port: int, ready: Event, done: Event) -> None:
+    os.environ.update(RAY_SERVE_ENABLE_HA_PROXY="1", RAY_SERVE_THROUGHPUT_OPTIMIZED="1")
+    with local_ray(gpus=0):
+        from ray import serve
+
+        from dsv4.cluster.app import LOGGING, application
+        from dsv4.cluster.replica import Worker
+
+        class FreeWorker(Worker):
+            @staticmethod
+            def build_engine(*_: Any) -> Any:
+                return FreeEngine()
+
+        serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config=LOGGING)
+        serve.run(application(Config(device="cpu"), worker=FreeWorker)).ready.remote().result()
+        ready.set()
+        done.wait()
+
+
+def run_uvicorn(port: int, ready: Event, done: Event) -> None:
+    """The least that can stream such chunks: no framework, and one timer for all streams."""
+    import uvicorn
+    import uvloop
+
+    tick = asyncio.Event()
+
+    async def app(scope: Any, receive: Any, send: Any) -> None:
+        await receive()
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        if scope["method"] == "GET":
+            return await send({"type": "http.response.body", "body": b'{"data": [{"id": "demo"}]}'})
+        envelope = {"id": "cmpl-" + "0" * 32, "object": "text_completion", "created": 1, "model": "demo"}
+        for count in range(1, TOKENS + 1):
+            await tick.wait()
+            choice = {"index": 0, "text": "e", "logprobs": None, "finish_reason": "length" if count == TOKENS else None}
+            usage = {"prompt_tokens": 8, "completion_tokens": count} if count == TOKENS else None
+            event = f"data: {json.dumps(envelope | {'choices': [choice], 'usage': usage})}\n\n"
+            await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def main() -> None:
+        server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_level="error", lifespan="off"))
+        task = asyncio.create_task(server.serve())
+        while not task.done():
+            await asyncio.sleep(STEP_SECONDS)
+            tick.set()
+            tick.clear()
+            server.should_exit = done.is_set()
+            if server.started:
+                ready.set()
+
+    uvloop.run(main())
+
+
+def microseconds_a_token(run: Callable[[int, Event, Event], None]) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    context = multiprocessing.get_context("spawn")
+    ready, done = context.Event(), context.Event()
+    (server := context.Process(target=run, args=(port, ready, done))).start()
+
+    def cpu_seconds() -> float:
+        root = psutil.Process(server.pid)
+        return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
+
+    try:
+        assert ready.wait(300), "the server did not start"
+        costs = []
+        for _ in range(1 + ROUNDS):  # the first warms up
+            before, workload = cpu_seconds(), Random(input_tokens=8, output_tokens=TOKENS)
+            report = measure(f"http://127.0.0.1:{port}", workload, requests=STREAMS, concurrency=STREAMS)
+            assert not report["requests"]["failed"], report["requests"]
+            costs.append(1e6 * (cpu_seconds() - before) / (STREAMS * TOKENS))
+        return statistics.median(costs[1:])
+    finally:
+        done.set()
+        server.join()
+
+
+def main() -> None:
+    bare, ours = microseconds_a_token(run_uvicorn), microseconds_a_token(run_serve)
+    print_table(
+        ["Bare uvicorn, µs", "Serve with HAProxy, µs", "Ratio"], [[f"{bare:.0f}", f"{ours:.0f}", f"{ours / bare:.2f}×"]]
+    )
+
+
+if __name__ == "__main__":
+    main()
