@@ -23,7 +23,7 @@ lint: install links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=.links $(BIN)/mypy -p dsv4
-	MYPYPATH=.links $(BIN)/mypy benchmarks
+	MYPYPATH=.links:benchmarks $(BIN)/mypy benchmarks
 
 # The four folders as the package `dsv4`: for mypy, and for PYTHONPATH where nothing can be installed.
 links:

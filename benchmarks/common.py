@@ -14,6 +14,8 @@ from dsv4.worker.messages import Request
 
 HERE = Path(__file__).parent
 CONFIG = json.loads((HERE / "bench.json").read_text())
+STEP_SECONDS = 0.01
+"""The pace of servers that compute nothing."""
 
 
 @contextmanager

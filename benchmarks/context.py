@@ -44,7 +44,7 @@ def last_chunk(engine: Engine, length: int, variant: int) -> tuple[float, float]
 def peak_scratch(engine: Engine, length: int) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         last_chunk(engine, length, -1)
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return int(
         torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).cumsum(0).max()
     )

@@ -27,7 +27,7 @@ def measure(folder: Path, length: int) -> tuple[float, float]:
     while scheduler.waiting or any(each.computed + 1 < each.length for each in scheduler.running):
         runner.prepare(plan := scheduler.schedule())
         for sequence in plan.sequences:
-            sequence.tokens += [5] * (sequence.length - len(sequence.tokens))
+            sequence.tokens.extend([5] * (sequence.length - len(sequence.tokens)))
         scheduler.commit(plan)
 
     spent = 0.0

@@ -9,64 +9,29 @@ import multiprocessing
 import os
 import socket
 import statistics
-import time
 from collections.abc import Callable
 from multiprocessing.synchronize import Event
-from types import SimpleNamespace
 from typing import Any
 
 import psutil
-from common import print_table
+from common import STEP_SECONDS, print_table
 
 from dsv4.cluster.bench.runner import measure
 from dsv4.cluster.bench.workloads import Random
 from dsv4.cluster.config import Config
 from dsv4.cluster.local_ray import local_ray
-from dsv4.worker.group import Solo
-from dsv4.worker.messages import Load, Output, Request
-from dsv4.worker.prefix import Geometry, Leaf
 
-STREAMS, TOKENS, STEP_SECONDS, ROUNDS = 64, 600, 0.01, 3
-
-
-class FreeEngine:
-    """What the worker's loop needs of an engine."""
-
-    def __init__(self) -> None:
-        self.group, self.group_idle, self.max_model_len = Solo(), True, 1 << 16
-        self.device, self.limits = SimpleNamespace(type="cpu"), SimpleNamespace(sequences=STREAMS)
-        self.cache = SimpleNamespace(geometry=Geometry([Leaf("kv", 128)]), take_events=list)
-        self.left: dict[str, int] = {}
-
-    def add(self, request: Request) -> None:
-        self.left[request.id] = request.max_tokens
-
-    def abort(self, request_id: str) -> None:
-        self.left.pop(request_id, None)
-
-    def load(self) -> Load:
-        return Load(len(self.left))
-
-    def step(self) -> list[Output]:
-        time.sleep(STEP_SECONDS)
-        outputs = [Output(name, 0, [70], finish="length" if left == 1 else None) for name, left in self.left.items()]
-        self.left = {name: left - 1 for name, left in self.left.items() if left > 1}
-        self.group_idle = not self.left
-        return outputs
+STREAMS, TOKENS, ROUNDS = 64, 600, 3
 
 
 def run_serve(port: int, ready: Event, done: Event) -> None:
     os.environ.update(RAY_SERVE_ENABLE_HA_PROXY="1", RAY_SERVE_THROUGHPUT_OPTIMIZED="1")
     with local_ray(gpus=0):
+        os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"  # for this process alone, which has no event loop
+        from free_engine import FreeWorker
         from ray import serve
 
         from dsv4.cluster.app import LOGGING, application
-        from dsv4.cluster.replica import Worker
-
-        class FreeWorker(Worker):
-            @staticmethod
-            def build_engine(*_: Any) -> Any:
-                return FreeEngine()
 
         serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config=LOGGING)
         serve.run(application(Config(device="cpu"), worker=FreeWorker)).ready.remote().result()
@@ -121,7 +86,8 @@ def microseconds_a_token(run: Callable[[int, Event, Event], None]) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
 
     try:
-        assert ready.wait(300), "the server did not start"
+        while not ready.wait(1):
+            assert server.is_alive(), "the server did not start"
         costs = []
         for _ in range(1 + ROUNDS):  # the first warms up
             before, workload = cpu_seconds(), Random(input_tokens=8, output_tokens=TOKENS)

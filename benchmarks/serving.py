@@ -1,11 +1,13 @@
-"""Throughput of 16 streams on bench.json through `dsv4 serve`, beside the bare engine's. The client shares the cores."""
+"""16 streams on bench.json through `dsv4 serve`, beside the bare engine. The client shares the cores."""
 
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 from common import CONFIG, bench_model, print_table, prompt
 
 from dsv4.cluster.bench.runner import measure
@@ -14,8 +16,8 @@ from dsv4.worker.engine import Engine
 from dsv4.worker.messages import Request
 from dsv4.worker.settings import EngineSettings
 
-STREAMS, INPUT, OUTPUT = 16, 32, 256  # mostly decode, where serving costs most
-TURNS, ROUNDS = 2, 3
+STREAMS, INPUT, OUTPUT = 16, 16, 128  # mostly decode, where serving costs most
+ROUNDS = 9
 
 
 def bare(engine: Engine, seed: int) -> float:
@@ -35,28 +37,37 @@ def served(url: str) -> float:
     return report["throughput"]["output_tokens_per_s"]
 
 
-def with_server(folder: Path) -> list[float]:
-    (folder / "serve.yaml").write_text("device: cpu")
-    command = [Path(sys.executable).with_name("dsv4"), "serve", folder, "--port", 0, "--config", folder / "serve.yaml"]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as server:
+def in_turns(engine: Engine, url: str, server: psutil.Process) -> Iterator[tuple[float, float]]:
+    """Short turns, since a machine's speed drifts. The server is stopped in the bare engine's: idle, it still costs."""
+    for seed in range(ROUNDS):
+        family = [server, *server.children(recursive=True)]
+        for process in family:
+            process.suspend()
         try:
-            url = next(line.split()[3] for line in server.stdout or () if line.startswith("Serving "))
-            return [served(url) for _ in range(ROUNDS)]
+            alone = bare(engine, seed)
         finally:
-            server.terminate()
-            server.communicate()
+            for process in family:
+                process.resume()
+        time.sleep(2)  # its timers catch up
+        yield alone, served(url)
 
 
 def main() -> None:
     with bench_model() as folder:
-        engine = Engine(folder, EngineSettings(device="cpu", prefix_cache=False))
-        alone: list[float] = []
-        through: list[float] = []
-        for _ in range(TURNS):  # the bare engine runs with no Ray, which takes a share of two cores even when idle
-            alone += [bare(engine, seed) for seed in range(ROUNDS)]
-            through += with_server(folder)
-    speeds = statistics.median(alone), statistics.median(through)
-    print_table(["Bare engine", "Through Serve", "Ratio"], [[*map(round, speeds), f"{speeds[1] / speeds[0]:.0%}"]])
+        engine, config = Engine(folder, EngineSettings(device="cpu")), folder / "serve.yaml"
+        config.write_text("device: cpu")
+        command = [Path(sys.executable).with_name("dsv4"), "serve", folder, "--port", 0, "--config", config]
+        with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as server:
+            try:
+                url = next(line.split()[3] for line in server.stdout or () if line.startswith("Serving "))
+                rounds = list(in_turns(engine, url, psutil.Process(server.pid)))
+            finally:
+                server.terminate()
+                server.communicate()
+    ratios = sorted(through / alone for alone, through in rounds)
+    speeds = (round(statistics.median(column)) for column in zip(*rounds, strict=True))
+    summary = f"{statistics.median(ratios):.0%} ({ratios[0]:.0%} to {ratios[-1]:.0%})"
+    print_table(["Bare engine", "Through Serve", "Median ratio (range)"], [[*speeds, summary]])
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ class Api:
                     await asyncio.sleep(0.05)
         for job in self.fleet.jobs:
             job.close("the server is shutting down")
-        await asyncio.sleep(0.5)  # the last bytes are still on their way through the proxy
+        await asyncio.sleep(0.5)  # the last bytes are still on their way
 
     def _check_open(self) -> int:
         """Raise 503 unless a request could be served. Returns the longest that may be."""

@@ -20,8 +20,10 @@ def build(args: Mapping[str, Any]) -> Application:
     return application(parse_config(args))
 
 
-def application(config: Config, folder: str | None = None, worker: type[Worker] = Worker) -> Application:
-    """`folder` is the model's, where every node has it already."""
+def application(
+    config: Config, folder: str | None = None, listen: bool = False, worker: type[Worker] = Worker
+) -> Application:
+    """`folder` is the model's, where every node has it already. With `listen`, HTTP needs no proxy."""
     if config.device == "auto":  # with `cuda`, Serve waits for GPUs that an autoscaler may yet bring
         config = config.on_cluster_with(int(ray.cluster_resources().get("GPU", 0)))
     source = folder or config.model
@@ -31,7 +33,7 @@ def application(config: Config, folder: str | None = None, worker: type[Worker] 
         gang_scheduling_config=GangSchedulingConfig(gang_size=config.dp_size),
         # A gang needs some resource to reserve, and any number of CPU workers may share a node.
         ray_actor_options={"num_cpus": 0.01, "num_gpus": int(config.device == "cuda")},
-        health_check_period_s=1,
+        health_check_period_s=2,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=config.drain_seconds + 5,
@@ -47,4 +49,4 @@ def application(config: Config, folder: str | None = None, worker: type[Worker] 
         max_constructor_retry_count=1,
         logging_config=LOGGING,
     )
-    return ingress.bind(config, source, workers.bind(config, source))
+    return ingress.bind(config, source, workers.bind(config, source), listen)

@@ -1,7 +1,9 @@
 """The ingress as a Serve replica: the HTTP routes, over the workers that Serve says are running."""
 
 import asyncio
+import socket
 
+import uvicorn
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
@@ -12,10 +14,15 @@ from dsv4.cluster.text import Vocabulary
 from dsv4.cluster.wire import Address
 from dsv4.model.config import ModelConfig
 from dsv4.model.source import locate
+from dsv4.worker.network import address_family
 
 
 class Ingress:
-    async def __init__(self, config: Config, source: str | None, workers: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, source: str | None, workers: DeploymentHandle, listen: bool
+    ) -> None:
+        """With `listen`, this replica takes the config's port itself, as well as what Serve's proxy sends it."""
+
         async def discover() -> list[Address]:
             replies = await workers.broadcast("address").results_async(timeout_s=5, return_exceptions=True)
             return [reply for reply in replies if isinstance(reply, Address)]
@@ -24,6 +31,10 @@ class Ingress:
         vocab_size = ModelConfig.from_folder(folder).vocab_size
         self._config = config
         self._api = Api(Fleet(discover, config.max_waiting), Vocabulary(folder), vocab_size, config.names)
+        if listen:
+            listener = socket.create_server((config.host, config.port), family=address_family(config.host))
+            options = uvicorn.Config(self._api.app, log_level="warning", lifespan="off", timeout_keep_alive=90)
+            self._server = asyncio.create_task(uvicorn.Server(options).serve([listener]))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app

@@ -16,6 +16,7 @@ from dsv4.cluster.local_ray import local_ray
 from dsv4.cluster.text import Vocabulary
 from dsv4.model.config import ModelConfig, SetupError
 from dsv4.model.source import locate
+from dsv4.worker.network import address_family
 
 APP_NAME = "dsv4"
 
@@ -63,13 +64,14 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 def _free_port(host: str, port: int) -> int:
     try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        with socket.create_server((host, port), family=address_family(host)) as probe:
             return probe.getsockname()[1]
     except OSError as error:
         raise SetupError(f"cannot listen on {host} port {port} ({error.strerror}); set --host or --port") from None
 
 
 def _run(config: Config, folder: str | None, own_ray: bool) -> None:
+    os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"  # for this process alone, which has no event loop
     from ray import serve as ray_serve
     from ray.serve.context import _get_global_client
 
@@ -77,13 +79,18 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own, which does not drain
     print(f"Starting {config.groups} group(s) of {config.dp_size} worker(s)...", flush=True)
-    app = application(config, folder)
+    # On one node a proxy has nothing to choose, and Serve's own costs more CPU a token than all the rest.
+    listen = own_ray and os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1"
+    app = application(config, folder, listen)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    ray_serve.start(http_options={"host": config.host, "port": config.port}, logging_config=LOGGING)
+    if listen:
+        ray_serve.start(proxy_location="Disabled", logging_config=LOGGING)
+    else:
+        ray_serve.start(http_options={"host": config.host, "port": config.port}, logging_config=LOGGING)
+        http = _get_global_client().http_config  # type: ignore[union-attr]
+        config = replace(config, host=http.host, port=http.port)  # a Serve that was running keeps its address
     if APP_NAME in ray_serve.status().applications:
         raise SetupError(f"this Ray cluster serves {APP_NAME!r} already; stop that first, or use `serve deploy`")
-    http = _get_global_client().http_config  # type: ignore[union-attr]
-    config = replace(config, host=http.host, port=http.port)  # a Serve that was running already keeps its address
     try:
         try:
             ingress = ray_serve.run(app, name=APP_NAME)

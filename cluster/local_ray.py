@@ -14,6 +14,8 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node is 127.0.0.1, and no public route is probed to find that out
     "RAY_DEDUP_LOGS": "0",  # it would hold back all progress bars but one
+    "RAY_enable_metrics_collection": "0",  # these two are most of what an idle Ray takes from CPU workers
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ray.experimental import internal_kv
 from ray.serve.gang import GangContext
 
-from dsv4.worker.group import address_family
+from dsv4.worker.network import address_family
 
 MEETING_SECONDS = 3600
 """Another node may still be downloading the model."""

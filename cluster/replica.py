@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 class Worker:
     async def __init__(self, config: Config, source: str | None) -> None:  # type: ignore[misc]
+        # OpenMP's idle threads would spin between steps, just when the ingress needs their cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         from dsv4.worker.loop import EngineLoop  # torch is imported only where an engine runs
 
         context, loop = serve.get_replica_context(), asyncio.get_running_loop()

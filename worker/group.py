@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsv4.worker.network import address_family
+
 NAP_SECONDS = 1.0
 """An idle group agrees this often even so. That makes up for a lost ring, and shows a dead peer."""
 
@@ -39,7 +41,7 @@ class Solo:
         out.copy_(rows)
 
     def connect(self, device: torch.device) -> None:
-        """Wait for every rank. NCCL then takes its buffers, at the first collective of each kind, before a cache does."""
+        """Wait for every rank, then make one collective of each kind, so that NCCL takes its buffers now."""
 
     def sleep(self, has_work: Callable[[], bool]) -> None:
         """Block until some rank may have work. All ranks call this together."""
@@ -50,10 +52,6 @@ class Solo:
     def wake(self) -> None:
         """Call from any thread, after making `has_work` true."""
         self._bell.set()
-
-
-def address_family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 class Group(Solo):

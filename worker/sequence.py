@@ -1,5 +1,6 @@
 """A request's progress inside an engine."""
 
+from array import array
 from collections.abc import Container
 
 from dsv4.worker.cache import Lease
@@ -24,8 +25,9 @@ class Sequence:
     )
 
     def __init__(self, request: Request, arrival: int) -> None:
-        self.request, self.arrival = request, arrival
-        self.tokens = list(request.prompt)
+        # Arrays, since the garbage collector would walk lists of a million tokens.
+        self.request, self.arrival = request._replace(prompt=array("I", request.prompt)), arrival
+        self.tokens = array("I", self.request.prompt)
         self.hashes = Hashes(self.tokens, request.cache_salt)
         self.length = len(self.tokens)
         """The known tokens, and those that launched steps will give."""

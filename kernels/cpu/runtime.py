@@ -25,12 +25,12 @@ import numpy as np
 import torch
 from numba import types
 
-from dsv4.kernels.cpu.simd import F32, I64, at_address, call_task, increment, inline, observe, yield_cpu
+from dsv4.kernels.cpu.simd import F32, I64, at_address, call_task, increment, inline, observe, sleep_microseconds
 
 SCRATCH_FLOATS = 1 << 20
 """Each thread's own memory, which a task may use as it likes."""
-SPINS = 2_000_000
-"""About a millisecond. Yielding sooner would give the core away for longer than a task takes."""
+SPINS = 300_000
+"""About 0.1 ms. A longer wait means a thread has lost its core, and a sleeper's core is free to take it."""
 LINE = 8  # int64 in a cache line
 
 
@@ -116,8 +116,8 @@ def _work(job: I64) -> None:
         spins = 0
         while observe(done) < tasks:
             spins += 1
-            if spins > SPINS:  # the task's thread may be waiting for this core
-                yield_cpu()
+            if spins > SPINS:
+                sleep_microseconds(20)
 
 
 with _disk_cache():

@@ -195,7 +195,7 @@ def prefetch(b: Any, pointer: Any) -> None:
 
 increment = _primitive(types.int64(_longs, types.int64))(lambda b, at, by: b.atomic_rmw("add", at, by, "acq_rel"))
 observe = _primitive(types.int64(_longs))(lambda b, pointer: b.load_atomic(pointer, "acquire", 8, typ=_i64))
-yield_cpu = _primitive(types.int32())(lambda b: _call(b, "sched_yield", _i32))
+sleep_microseconds = _primitive(types.int32(types.int64))(lambda b, time: _call(b, "usleep", _i32, b.trunc(time, _i32)))
 
 
 @_primitive(types.void(types.int64, types.int64, types.int64, _floats))

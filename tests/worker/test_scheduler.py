@@ -99,7 +99,7 @@ def test_random_traffic_reads_only_its_own_prefixes_and_leaks_nothing(name, seed
             if sequence.request.id in scheduler.sequences and sequence.append(sum(sequence.tokens) % 3, ()):
                 assert tuple(sequence.tokens) == continuation(sequence.request.prompt, sequence.final_length)
                 scheduler.remove(sequence.request.id)
-                texts.append(sequence.tokens)
+                texts.append(list(sequence.tokens))
                 finished += 1
         scheduler.commit(plan)
         audit(scheduler, mirror)

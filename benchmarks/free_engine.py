@@ -1,0 +1,44 @@
+"""A worker whose engine costs nothing: every step gives each request a token."""
+
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from common import STEP_SECONDS
+
+from dsv4.cluster.replica import Worker
+from dsv4.worker.group import Solo
+from dsv4.worker.messages import Load, Output, Request
+from dsv4.worker.prefix import Geometry, Leaf
+
+
+class FreeEngine:
+    """What the worker's loop needs of an engine."""
+
+    def __init__(self) -> None:
+        self.group, self.group_idle, self.max_model_len = Solo(), True, 1 << 16
+        self.device, self.limits = SimpleNamespace(type="cpu"), SimpleNamespace(sequences=256)
+        self.cache = SimpleNamespace(geometry=Geometry([Leaf("kv", 128)]), take_events=list)
+        self.left: dict[str, int] = {}
+
+    def add(self, request: Request) -> None:
+        self.left[request.id] = request.max_tokens
+
+    def abort(self, request_id: str) -> None:
+        self.left.pop(request_id, None)
+
+    def load(self) -> Load:
+        return Load(len(self.left))
+
+    def step(self) -> list[Output]:
+        time.sleep(STEP_SECONDS)
+        outputs = [Output(name, 0, [70], finish="length" if left == 1 else None) for name, left in self.left.items()]
+        self.left = {name: left - 1 for name, left in self.left.items() if left > 1}
+        self.group_idle = not self.left
+        return outputs
+
+
+class FreeWorker(Worker):
+    @staticmethod
+    def build_engine(*_: Any) -> Any:
+        return FreeEngine()
