@@ -53,7 +53,7 @@ def peak_scratch(engine: Engine, length: int) -> int:
 def main() -> None:
     torch.set_num_threads(2)
     with bench_model() as folder:
-        engine = Engine(folder, EngineSettings(device="cpu"))
+        engine = Engine(folder, EngineSettings(device="cpu", max_batch_tokens=CHUNK))
     for length in LENGTHS:
         prefill(engine, [prompt(max(LENGTHS), 0)[: length - CHUNK + 1]], 1)
     rounds = [[last_chunk(engine, length, variant) for length in LENGTHS] for variant in range(ROUNDS)]

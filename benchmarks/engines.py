@@ -12,12 +12,18 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
+import psutil
 import torch
 from common import abort_all, bench_model, prefill, print_table, prompt
 
+from dsv4.model.cache import ModelCache
 from dsv4.worker.engine import Engine
+from dsv4.worker.memory import CPU_CACHE_MB, MB
 from dsv4.worker.settings import EngineSettings
 
 SHAPES = ((1, 2048), (16, 512))  # streams, context
@@ -37,6 +43,37 @@ def run_dsv4(folder: Path, threads: int, settings: EngineSettings) -> Speeds:
         speeds += [streams * context / (prefilled - start), tokens / (time.perf_counter() - prefilled)]
         abort_all(engine)
     return speeds[0], speeds[1], speeds[3]
+
+
+def memory_of_dsv4(folder: Path, threads: int) -> float:
+    """The most that a worker's own memory grows by in the runs above, in MB, less its cache."""
+    import_module("dsv4.kernels.cpu")  # the libraries' own
+    import_module("torch._dynamo")
+    torch.set_num_threads(threads)
+    with mock.patch("dsv4.worker.engine.ModelCache", touched_cache):
+        before, engine = private_bytes(), Engine(folder, EngineSettings(device="cpu"))
+    peak, launch = 0, engine.runner.model.ops.launch
+
+    def watched(*args: Any) -> None:
+        nonlocal peak
+        launch(*args)
+        peak = max(peak, private_bytes())
+
+    with engine.runner.model.ops.launching_with(watched):
+        for streams, context in SHAPES:
+            prefill(engine, [prompt(context, (streams, index)) for index in range(streams)], 1000)
+            abort_all(engine)
+    return (peak - before - CPU_CACHE_MB * MB) / 1e6
+
+
+def touched_cache(*args: Any) -> ModelCache:
+    with mock.patch("torch.empty", torch.zeros):  # so that all of it is resident, and can be subtracted
+        return ModelCache(*args)
+
+
+def private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 @torch.inference_mode()
@@ -97,6 +134,8 @@ def main() -> None:
             engines["llama.cpp"] = partial(run_llama_cpp, args.llama_cpp, gguf, args.threads)
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             rounds = [{name: pool.apply(run) for name, run in engines.items()} for _ in range(args.rounds)]
+            memory = pool.apply(memory_of_dsv4, (folder, args.threads))
+        size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors")) / 1e6
 
     speeds = {name: [statistics.median(each[name][at] for each in rounds) for at in range(3)] for name in engines}
     rows = [[name, *(f"{speed:,.0f}" for speed in own)] for name, own in speeds.items()]
@@ -104,6 +143,9 @@ def main() -> None:
         ratios = (ours / theirs for ours, theirs in zip(speeds["dsv4, native"], speeds[peer], strict=True))
         rows.append([f"native ÷ {peer.split(',')[0]}", *(f"{ratio:.2f}×" for ratio in ratios)])
     print_table(["", "Prefill, 2,048", "Decode, 1 × 2,048", "Decode, 16 × 512"], rows)
+    print(
+        f"\nPeak memory beyond cache and libraries: {memory:.0f} MB, {memory / size:.2f}× the checkpoint's {size:.0f} MB"
+    )
 
 
 if __name__ == "__main__":

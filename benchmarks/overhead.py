@@ -25,7 +25,7 @@ STREAMS, TOKENS, ROUNDS = 64, 600, 3
 
 
 def run_serve(port: int, ready: Event, done: Event) -> None:
-    os.environ.update(RAY_SERVE_ENABLE_HA_PROXY="1", RAY_SERVE_THROUGHPUT_OPTIMIZED="1")
+    os.environ.update(RAY_SERVE_ENABLE_HA_PROXY="1", RAY_SERVE_THROUGHPUT_OPTIMIZED="1", RAY_SERVE_HAPROXY_NBTHREAD="1")
     with local_ray(gpus=0):
         os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"  # for this process alone, which has no event loop
         from free_engine import FreeWorker

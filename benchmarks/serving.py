@@ -17,7 +17,7 @@ from dsv4.worker.messages import Request
 from dsv4.worker.settings import EngineSettings
 
 STREAMS, INPUT, OUTPUT = 16, 16, 128  # mostly decode, where serving costs most
-ROUNDS = 9
+ROUNDS = 7
 
 
 def bare(engine: Engine, seed: int) -> float:

@@ -3,13 +3,13 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi import Request as HttpRequest
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -66,13 +66,9 @@ class Api:
         job = self.fleet.submit(request, hashes)
         completion = Completion(body, request.prompt, self._served(body.model), self._vocabulary, job)
         if body.stream:
-            return _EventStream(completion.events(), job)
-        watcher = asyncio.create_task(_abort_on_disconnect(http, job))
-        try:
+            return _EventStream(completion, job)
+        with _while_connected(http.receive, job):
             return Response(await completion.whole(), media_type="application/json", headers=_headers(job))
-        finally:
-            watcher.cancel()
-            job.close()
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, give the running ones `seconds`, and then end them with an error."""
@@ -109,30 +105,42 @@ class Api:
         return body, request, hashes
 
 
-class _EventStream(StreamingResponse):
+class _EventStream(Response):
     """Frees the request however the response ends, even before its first chunk."""
 
-    def __init__(self, events: AsyncIterator[str], job: Job) -> None:
-        super().__init__(events, media_type="text/event-stream", headers=_headers(job) | {"cache-control": "no-cache"})
-        self._job = job
+    def __init__(self, completion: Completion, job: Job) -> None:
+        self._completion, self._job = completion, job
+        self.status_code, self.media_type, self.background = 200, "text/event-stream", None
+        self.init_headers(_headers(job) | {"cache-control": "no-cache"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(_abort_on_disconnect(HttpRequest(scope, receive), self._job))
-        try:
-            await self.stream_response(send)
-        finally:
-            watcher.cancel()
-            self._job.close()
+        with _while_connected(receive, self._job):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await self._completion.stream(
+                lambda event: send({"type": "http.response.body", "body": event.encode(), "more_body": True})
+            )
+            await send({"type": "http.response.body", "body": b""})
 
 
 def _headers(job: Job) -> dict[str, str]:
     return {"x-dsv4-worker": job.worker}
 
 
-async def _abort_on_disconnect(http: HttpRequest, job: Job) -> None:
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
-    job.close()
+@contextmanager
+def _while_connected(receive: Receive, job: Job) -> Iterator[None]:
+    """Close the job when the client goes, and at the latest on leaving this block."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        job.close()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        job.close()
 
 
 async def _read_body(http: HttpRequest) -> bytes:

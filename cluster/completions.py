@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from dsv4.cluster.errors import ApiError
@@ -28,43 +28,43 @@ class Completion:
         self, body: CompletionBody, prompt: Sequence[int], model: str, vocabulary: Vocabulary, job: Job
     ) -> None:
         self._body, self._prompt, self._vocabulary, self._job = body, prompt, vocabulary, job
-        self._envelope = {"id": job.id, "object": "text_completion", "created": int(time.time()), "model": model}
+        envelope = {"id": job.id, "object": "text_completion", "created": int(time.time()), "model": model}
+        self._head = encode(envelope | {"choices": []}).removesuffix("]}")
+        """Every chunk's JSON, up to its choice."""
         self._text = TextStream(body.stop)
         self._prompt_logprobs: list[Logprob] = []
         self._offset = self._generated = self._cached = 0
         self._finish: str | None = None
-        self._started = False
         self._open_choice()
 
     async def whole(self) -> str:
-        async for _ in self._progress():
-            pass
+        while not self._finish:
+            await self._take(await self._job.next())
         return await asyncio.to_thread(self._chunk) if self._body.echo else self._chunk()
 
-    async def events(self) -> AsyncIterator[str]:
+    async def stream(self, write: Callable[[str], Awaitable[None]]) -> None:
+        """Write the server-sent events."""
         try:
-            async for _ in self._progress():
-                yield f"data: {self._chunk()}\n\n"
-            end = self._chunk()
+            while not self._finish:
+                if await self._take(await self._job.next()):
+                    await write(f"data: {self._chunk()}\n\n")
             if self._body.stream_options.include_usage:
-                end += f"\n\ndata: {encode(self._envelope | {'choices': [], 'usage': self._usage()})}"
+                await write(f'data: {self._head}],"usage":{encode(self._usage())}}}\n\n')
         except ApiError as error:  # the status line has gone already
-            end = encode(error.body)
-        yield f"data: {end}\n\ndata: [DONE]\n\n"
+            await write(f"data: {encode(error.body)}\n\n")
+        await write("data: [DONE]\n\n")
 
-    async def _progress(self) -> AsyncIterator[None]:
-        async for output in self._job:
-            self._prompt_logprobs += output.prompt_logprobs
-            if not (output.tokens or output.finish):
-                continue
-            if not self._started and self._body.echo:
-                await asyncio.to_thread(self._echo)  # a long prompt would hold up the other streams
-            self._started = True
-            self._add(output)
-            if self._finish:
-                self._job.close()  # after a stop string, the worker is still generating
-                return
-            yield None
+    async def _take(self, output: Output) -> bool:
+        """Returns whether the open choice has anything new."""
+        self._prompt_logprobs += output.prompt_logprobs
+        if not (output.tokens or output.finish):
+            return False
+        if self._body.echo and not self._generated:
+            await asyncio.to_thread(self._echo)  # a long prompt would hold up the other streams
+        self._add(output)
+        if self._finish:
+            self._job.close()  # after a stop string, the worker is still generating
+        return True
 
     def _add(self, output: Output) -> None:
         self._cached = output.cached_tokens
@@ -105,7 +105,13 @@ class Completion:
 
     def _chunk(self) -> str:
         """Close the open choice. The last one carries the usage."""
-        choice: Json = {"index": 0, "text": "".join(self._pieces), "logprobs": None, "finish_reason": self._finish}
+        text = "".join(self._pieces)
+        if not self._finish and self._body.logprobs is None and not self._body.return_token_ids:  # nearly all
+            self._open_choice()
+            return (
+                f'{self._head}{{"index":0,"text":{encode(text)},"logprobs":null,"finish_reason":null}}],"usage":null}}'
+            )
+        choice: Json = {"index": 0, "text": text, "logprobs": None, "finish_reason": self._finish}
         if self._body.logprobs is not None:
             names = "tokens", "token_logprobs", "top_logprobs", "text_offset"
             choice["logprobs"] = {name: [entry[at] for entry in self._logprobs] for at, name in enumerate(names)}
@@ -116,7 +122,7 @@ class Completion:
         self._open_choice()
         separate = self._body.stream and self._body.stream_options.include_usage
         usage = self._usage() if self._finish and not separate else None
-        return encode(self._envelope | {"choices": [choice], "usage": usage})
+        return f'{self._head}{encode(choice)}],"usage":{encode(usage)}}}'
 
     def _usage(self) -> Json:
         return {

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -38,11 +38,12 @@ class Link:
 
 
 class Job:
-    """A placed request. Iterate it for its outputs, and `close` it whatever happens."""
+    """A placed request. Await `next` for its outputs, and `close` it whatever happens."""
 
     def __init__(self, request: Request, link: Link) -> None:
         self.id, self.worker, self._link = request.id, link.view.hello.id, link
-        self._outputs: asyncio.Queue[Output] = asyncio.Queue()  # bounded by the request's max_tokens
+        self._arrival: asyncio.Future[None] | None = None
+        self._outputs: deque[Output] = deque()  # bounded by the request's max_tokens
         self._prefilling = True
         link.jobs[self.id] = self
         wire.send(link.writer, request)
@@ -53,14 +54,17 @@ class Job:
             self._link.view.settle(self.id)
         if output.finish:
             del self._link.jobs[self.id]
-        self._outputs.put_nowait(output)
+        self._outputs.append(output)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
-    async def __aiter__(self) -> AsyncIterator[Output]:
-        while not (output := await self._outputs.get()).error:
-            yield output
-            if output.finish:
-                return
-        raise ApiError({"refused": 400, "failed": 500}.get(output.finish or "", 503), output.error)
+    async def next(self) -> Output:
+        if not self._outputs:
+            self._arrival = asyncio.Future()
+            await self._arrival
+        if (output := self._outputs.popleft()).error:
+            raise ApiError({"refused": 400, "failed": 500}.get(output.finish or "", 503), output.error)
+        return output
 
     def close(self, reason: str = "the request was aborted") -> None:
         """Abort the request, unless it has finished."""
@@ -124,7 +128,7 @@ class Fleet:
                         self._readers[address.id] = asyncio.create_task(self._read(address))
             except Exception as error:  # Serve has no running worker yet, or one is dying
                 logger.debug("No workers were found: %r", error)
-            await asyncio.sleep(2 if self._links else 0.2)
+            await asyncio.sleep(3 if self._links else 0.2)
 
     async def _read(self, address: Address) -> None:
         writer = None

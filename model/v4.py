@@ -85,12 +85,10 @@ class Model:
 
     def run_layers(self, step: Step, cache: ModelCache, group_ids: Tensor) -> Tensor:
         ops, config = self.ops, self.config
-        hashed = {}
+        rotations, residual, hashed = self.rope(ops, step.batch.position), self._embed(step.ids), {}
         if config.hash_layers:
             tables = ops.lookup_experts(group_ids, self.tid2eid).split(config.num_experts_per_tok, 1)
             hashed = dict(zip(config.hash_layers, tables, strict=True))
-        rotations = self.rope(ops, step.batch.position)
-        residual = self._embed(step.ids)
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
             residual = layer(ops, residual, rotations[layer.ratio], step, layer_cache, hashed.get(index))
         return self.hc_head(ops, residual).y

@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -34,20 +35,32 @@ def as_step(rows: Tensor, counts: tuple[int, ...], longest: int, decode: bool) -
     return Step(ids, Batch(slot, position, start, end, window_from, store_from, decode), counts, longest)
 
 
-def pad_rows(count: int, device: torch.device) -> Tensor:
-    return torch.tensor(PAD_ROW, dtype=torch.int32, device=device)[:, None].repeat(1, count)
+def pad_rows(rows: int, device: torch.device) -> Tensor:
+    return torch.tensor(PAD_ROW, dtype=torch.int32, device=device)[:, None].repeat(1, rows)
 
 
-class _OnlyViews(TorchDispatchMode):
-    """Refuses work outside `Kernels.launch`: it would run while recording, and never again."""
+class _Recorder(TorchDispatchMode):
+    """Watches what a forward pass does outside `Kernels.launch`. Work there would never run again, and is refused.
+
+    As in a CUDA graph pool, recordings share memory: each one's n-th allocation lies in the pool's n-th buffer.
+    """
+
+    def __init__(self, pool: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._pool, self._allocations = pool, count()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (func.is_view or "empty" in func.__name__):
             raise RuntimeError(f"{func} ran outside a kernel op, so a replay would skip it")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            buffer = self._pool.setdefault(next(self._allocations), result).untyped_storage()
+            if buffer.nbytes() >= result.nbytes:
+                result.set_(buffer, 0, result.shape)
+        return result
 
 
-def record_ops(ops: Kernels, forward: Callable[[], Outputs]) -> Recording:
+def record_ops(ops: Kernels, pool: dict[int, Tensor], forward: Callable[[], Outputs]) -> Recording:
     """Record the ops that `forward` launches, with the very tensors that it gives them."""
     tape: list[partial[object]] = []
 
@@ -56,7 +69,7 @@ def record_ops(ops: Kernels, forward: Callable[[], Outputs]) -> Recording:
         with _disable_current_modes():
             function(*args)
 
-    with ops.launching_with(launch), _OnlyViews():
+    with ops.launching_with(launch), _Recorder(pool):
         outputs = forward()
     calls = getattr(ops.backend, "join", list)(tape)  # a back end may turn runs of its ops into single calls
 
@@ -82,7 +95,7 @@ class Graphs:
         self.buckets = buckets
         self._pad = pad_rows(1, cache.device)
         cuda = cache.device.type == "cuda"
-        record = partial(record_cuda, torch.cuda.graph_pool_handle()) if cuda else partial(record_ops, model.ops)
+        record = partial(record_cuda, torch.cuda.graph_pool_handle()) if cuda else partial(record_ops, model.ops, {})
         self._inputs = {bucket: pad_rows(bucket, cache.device) for bucket in buckets}
         self._recordings = {}
         for bucket in reversed(buckets):  # the largest first, so that the others fit in its memory
@@ -95,9 +108,9 @@ class Graphs:
 
     def replay(self, rows: Tensor, most_rows: int) -> Outputs:
         """Run `rows`, given the most that any rank has. The outputs hold until the next replay."""
-        bucket, count = self.buckets[bisect_left(self.buckets, most_rows)], rows.shape[1]
-        self._inputs[bucket][:, :count] = rows
-        self._inputs[bucket][:, count:] = self._pad
+        bucket, used = self.buckets[bisect_left(self.buckets, most_rows)], rows.shape[1]
+        self._inputs[bucket][:, :used] = rows
+        self._inputs[bucket][:, used:] = self._pad
         replay, (hidden, logits) = self._recordings[bucket]
         replay()
-        return hidden[:count], logits[:count]
+        return hidden[:used], logits[:used]

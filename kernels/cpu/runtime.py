@@ -131,11 +131,12 @@ _local = threading.local()
 class Program:
     def __init__(self, stages: Iterable[Stage]) -> None:
         self._stages = list(stages)
+        self._shared = any(stage.tasks > 1 for stage in self._stages)
         self._job = np.zeros((1 + 2 * len(self._stages), LINE), np.int64)
         self._job[1::2, :3] = [(stage.address, stage.tasks, stage.words.ctypes.data) for stage in self._stages]
 
     def __call__(self) -> None:
-        threads = torch.get_num_threads() if _parallel else 1
+        threads = torch.get_num_threads() if _parallel and self._shared else 1
         if len(getattr(_local, "scratch", ())) < threads:
             _local.scratch = torch.empty(threads, SCRATCH_FLOATS)
         job = self._job.copy()  # with its counters at zero

@@ -126,7 +126,7 @@ def test_links_need_the_secret_resync_and_free_what_a_lost_peer_asked_for(monkey
         await until(lambda: commands)
         servers[1].close()
         with pytest.raises(ApiError, match="w1 was lost"):
-            await anext(aiter(job))
+            await job.next()
         await until(lambda: commands[-1] == "r")
         assert not fleet.serving()
 

@@ -30,4 +30,4 @@ def test_one_rank_with_a_stand_in_peer(mini, device):
 def test_a_cpu_recording_refuses_work_that_a_replay_would_skip(stray):
     x = torch.ones(2)
     with pytest.raises(RuntimeError, match="outside a kernel op"):
-        record_ops(Kernels.for_device(x.device), lambda: stray(x))
+        record_ops(Kernels.for_device(x.device), {}, lambda: stray(x))
