@@ -143,9 +143,7 @@ def main() -> None:
         ratios = (ours / theirs for ours, theirs in zip(speeds["dsv4, native"], speeds[peer], strict=True))
         rows.append([f"native ÷ {peer.split(',')[0]}", *(f"{ratio:.2f}×" for ratio in ratios)])
     print_table(["", "Prefill, 2,048", "Decode, 1 × 2,048", "Decode, 16 × 512"], rows)
-    print(
-        f"\nPeak memory beyond cache and libraries: {memory:.0f} MB, {memory / size:.2f}× the checkpoint's {size:.0f} MB"
-    )
+    print(f"\nMemory beyond cache and libraries: {memory:.0f} MB, {memory / size:.2f}× the checkpoint's {size:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ ALIGNED = EngineSettings(device="cpu", prefix_cache=False)
 SETTINGS = {
     "aligned": ALIGNED,
     "unaligned": replace(ALIGNED, prefill_delay_steps=0),
-    "unaligned, prefill not capped": replace(ALIGNED, prefill_delay_steps=0, stream_prefill_tokens=512),
+    "unaligned, prefill not capped": replace(
+        ALIGNED, prefill_delay_steps=0, max_batch_tokens=2048, stream_prefill_tokens=2048
+    ),
 }
 Run = tuple[float, float, float]
 
