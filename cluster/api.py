@@ -1,10 +1,11 @@
 """The HTTP routes. They know of a fleet, and nothing of Ray."""
 
 import asyncio
+import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -24,7 +25,10 @@ from dsv4.worker.prefix import Hashes
 
 MAX_BODY_BYTES = 32 << 20
 INLINE_BYTES = 8 << 10
-"""A larger body is parsed, tokenized and hashed on a thread, so that streams go on meanwhile."""
+"""A larger body is prepared on a thread. Tokenizing, the slow part, lets streams go on meanwhile."""
+HUGE_BYTES = 1 << 20
+"""Larger bodies take turns, which bounds the memory that preparing them takes."""
+ID_LIST = re.compile(rb'"prompt"\s*:\s*\[[\s[]*\d')
 
 
 class Api:
@@ -32,8 +36,9 @@ class Api:
         self.fleet, self._vocabulary, self._vocab_size, self._names = fleet, vocabulary, vocab_size, names
         self._created = int(time.time())
         self._draining = False
+        self._huge = asyncio.Lock()
         self.app = app = FastAPI(title="dsv4-serve", openapi_url=None)
-        app.get("/health")(self.health)
+        app.api_route("/health", methods=["GET", "HEAD"])(self.health)
         app.get("/status")(self.status)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
@@ -58,10 +63,11 @@ class Api:
     async def completions(self, http: HttpRequest) -> Response:
         data = await _read_body(http)
         limit = self._check_open()
-        small = len(data) <= INLINE_BYTES
-        body, request, hashes = (
-            self._prepare(data, limit) if small else await asyncio.to_thread(self._prepare, data, limit)
-        )
+        if len(data) <= INLINE_BYTES:
+            body, request, hashes = self._prepare(data, limit)
+        else:
+            async with self._huge if len(data) > HUGE_BYTES else nullcontext():
+                body, request, hashes = await asyncio.to_thread(self._prepare, data, limit)
         self._check_open()
         job = self.fleet.submit(request, hashes)
         completion = Completion(body, request.prompt, self._served(body.model), self._vocabulary, job)
@@ -94,8 +100,13 @@ class Api:
         return name or self._names[0]
 
     def _prepare(self, data: bytes, max_model_len: int) -> tuple[CompletionBody, Request, Hashes]:
+        too_long = RequestError(f"the prompt exceeds this server's maximum context length of {max_model_len}", "prompt")
+        if data.count(b",") > 2 * max_model_len + self._vocab_size and ID_LIST.search(data):
+            raise too_long  # before the parser, which holds the GIL
         body = CompletionBody.parse(data)
         self._served(body.model)
+        if isinstance(body.prompt, str) and self._vocabulary.surely_over(body.prompt, max_model_len):
+            raise too_long
         prompt = self._vocabulary.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
         request = body.request(f"cmpl-{uuid.uuid4().hex}", prompt)
         request.check(self._vocab_size, max_model_len)

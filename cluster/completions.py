@@ -46,8 +46,9 @@ class Completion:
         """Write the server-sent events."""
         try:
             while not self._finish:
+                echoes = self._body.echo and not self._generated
                 if await self._take(await self._job.next()):
-                    await write(f"data: {self._chunk()}\n\n")
+                    await write(f"data: {await asyncio.to_thread(self._chunk) if echoes else self._chunk()}\n\n")
             if self._body.stream_options.include_usage:
                 await write(f'data: {self._head}],"usage":{encode(self._usage())}}}\n\n')
         except ApiError as error:  # the status line has gone already

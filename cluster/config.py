@@ -33,6 +33,9 @@ class Config(EngineSettings):
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and not value >= bound:
                 raise SetupError(f"{name} is {value}; it must be at least {bound}")
+        for name in ("host", "model", "ray_address"):  # an empty host would mean every interface
+            if getattr(self, name) == "":
+                raise SetupError(f"{name} is empty; give a value, or leave it out")
         if self.port > 65535:
             raise SetupError(f"port is {self.port}; it must be at most 65535")
         if self.speculative_tokens:

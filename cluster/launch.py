@@ -2,11 +2,13 @@
 
 import json
 import logging
+import math
 import os
 import shlex
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,8 +23,22 @@ from dsv4.worker.network import address_family
 APP_NAME = "dsv4"
 
 
+def _interrupt_on_signals() -> None:
+    """Raise KeyboardInterrupt for Ctrl-C and SIGTERM. One that comes twice, to us and to our group, counts once."""
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > 0.3:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+
+
 def serve(config: Config) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _interrupt_on_signals()
     if address := config.ray_address or os.environ.get("RAY_ADDRESS"):
         with _joined_ray(address):
             _run(replace(config, port=config.port or _free_port("127.0.0.1", 0)), None, own_ray=False)
@@ -77,7 +93,7 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
 
     from dsv4.cluster.app import LOGGING, application
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own, which does not drain
+    _interrupt_on_signals()  # Ray has put in its own, which does not drain
     print(f"Starting {config.groups} group(s) of {config.dp_size} worker(s)...", flush=True)
     # On one node a proxy has nothing to choose, and Serve's own costs more CPU a token than all the rest.
     listen = own_ray and os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1"

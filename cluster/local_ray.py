@@ -6,6 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -35,6 +36,11 @@ def local_ray(gpus: int) -> Iterator[None]:
         os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
         os.environ["HOME"] = home
         import ray
+        from ray._private import services
+
+        # A signal to our process group, as from `timeout` or a shell's `kill %1`, must not end Ray under the drain.
+        # Its processes still die with this one.
+        services.ConsolePopen = partial(services.ConsolePopen, start_new_session=True)  # type: ignore[misc, assignment]
 
         try:
             ray.init(

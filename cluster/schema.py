@@ -82,7 +82,7 @@ class CompletionBody(_Strict):
             return cls.model_validate_json(body)
         except ValidationError as invalid:
             error = invalid.errors(include_input=False)[0]
-        param = str(error["loc"][0])[:100] if error["loc"] else None
+        param = ".".join(map(str, error["loc"]))[:100] or None
         reason = "this parameter is not supported" if error["type"] == "extra_forbidden" else error["msg"]
         raise ApiError(400, f"{param or 'body'}: {reason.removeprefix('Value error, ')}", param)
 

@@ -2,11 +2,14 @@
 
 import codecs
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders
 
 from dsv4.model.config import SetupError
+
+SLICE_CHARACTERS = 1 << 16
 
 
 def _byte_of_symbol() -> dict[str, int]:
@@ -36,6 +39,13 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode_batch_fast([text])[0].ids  # the batch call releases the GIL
+
+    def surely_over(self, text: str, limit: int) -> bool:
+        """Whether `text` is far over `limit` tokens. It counts in slices, since a token takes the library 250 bytes."""
+        if len(text) <= max(limit, SLICE_CHARACTERS):
+            return False
+        slices = (text[at : at + SLICE_CHARACTERS] for at in range(0, len(text), SLICE_CHARACTERS))
+        return any(total > 1.01 * limit for total in accumulate(len(self.encode(part)) - 64 for part in slices))
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for an ID that the model has and the tokenizer lacks."""

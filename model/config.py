@@ -83,10 +83,22 @@ class ModelConfig:
             config = cls(**{field.name: values[field.name] for field in fields(cls)})
         except KeyError as error:
             raise SetupError(f"config.json lacks {error}") from None
+        except (TypeError, AttributeError) as error:
+            raise SetupError(f"config.json has a layer or rope setting of the wrong type: {error}") from None
         for field in fields(cls):
             value, kinds = values[field.name], {"int": int, "float": int | float}.get(str(field.type))
             if kinds and not (isinstance(value, kinds) and value > 0):
                 raise SetupError(f"config.json has {field.name} = {value!r}; it must be a positive {field.type}")
+        for holds, rule in (
+            (all(type(token) is int for token in config.eos_token_ids), "eos_token_id must be a token ID or a list"),
+            (config.num_experts_per_tok <= config.n_routed_experts, "num_experts_per_tok is over n_routed_experts"),
+            (config.index_head_dim.bit_count() == 1, "index_head_dim must be a power of two"),
+            (config.qk_rope_head_dim <= min(config.head_dim, config.index_head_dim), "qk_rope_head_dim is over a head"),
+            (config.num_attention_heads % config.o_groups == 0, "o_groups must divide num_attention_heads"),
+            (config.sliding_window >= 4, "sliding_window must be at least 4"),
+        ):
+            if not holds:
+                raise SetupError(f"in config.json, {rule}")
         return config
 
     @property
@@ -152,6 +164,10 @@ def _rope(raw: dict[str, Any]) -> dict[str, Any]:
         found["qk_rope_head_dim"] = int(raw["head_dim"] * raw["partial_rotary_factor"])
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind == "yarn":
+        if odd := [
+            key for key in ("attention_factor", "mscale", "mscale_all_dim") if scaling.get(key) not in (None, 1)
+        ]:
+            raise SetupError(f"config.json has {odd[0]} = {scaling[odd[0]]}; DeepSeek-V4's YaRN scales no amplitude")
         length = scaling["original_max_position_embeddings"]
         found["yarn"] = Yarn(scaling["factor"], length, scaling.get("beta_fast", 32), scaling.get("beta_slow", 1))
     elif kind != "default":

@@ -68,7 +68,8 @@ class Scheduler:
         newcomers = self.waiting[: len(self.free_slots)] if self.preemptions == preemptions else []
         if budget and (prefilling or newcomers):
             self._schedule_prefills(plan, sorted(prefilling + newcomers, key=by_arrival), budget)
-        plan.table_updates = self.cache.take_table_updates()
+        if plan.counts:  # a plan without rows may never be launched, and the updates would be lost with it
+            plan.table_updates = self.cache.take_table_updates()
         return plan
 
     def wants_prefill(self, plan: Plan) -> bool:

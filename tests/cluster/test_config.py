@@ -24,6 +24,7 @@ def test_files_from_any_editor(tmp_path, encoding):
     [
         ("dp-size: 2", "unknown config key 'dp-size'; did you mean 'dp_size'?"),
         ("groups: 0", "groups is 0; it must be at least 1"),
+        ("host: ''", "host is empty"),
         ("groups: yes", "groups is True"),
         ("groups: 1\ngroups: 2", "sets groups twice"),
         ("kv_layout: joined", "kv_layout is 'joined': should be 'split' or 'unified'"),

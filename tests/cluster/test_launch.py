@@ -46,7 +46,8 @@ def test_the_installed_demo_answers_then_drains_and_leaves_no_process(tmp_path, 
 
         started = psutil.Process(server.process.pid).children(recursive=True)
         stream = server.stream("Hello", max_tokens=600)
-        (os.killpg if number == signal.SIGINT else os.kill)(server.process.pid, number)  # Ctrl-C reaches them all
+        os.kill(server.process.pid, number)
+        os.killpg(server.process.pid, number)  # as `timeout` does
         wait_for(lambda: server.open("/health").status == 503)
         assert server.open("/v1/completions", {"prompt": "a"}).status == 503
         assert events(stream)[-1]["usage"]["completion_tokens"] == 600

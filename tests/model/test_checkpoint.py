@@ -124,6 +124,10 @@ def test_a_missing_or_short_shard_is_named(mini, tmp_path, keep):
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
         ({"scoring_func": "sigmoid"}, "scoring_func = 'sigmoid'"),
         ({"compress_ratios": [0, 8, 4, 4, 4, 4]}, "0, 4 or 128"),
+        ({"compress_ratios": None}, "wrong type"),
+        ({"index_head_dim": 96}, "a power of two"),
+        ({"eos_token_id": "1"}, "eos_token_id"),
+        ({"rope_scaling": MINI["rope_scaling"] | {"attention_factor": 1.2}}, "attention_factor = 1.2"),
         ({"hidden_size": "128"}, "hidden_size = '128'"),
     ],
 )

@@ -33,7 +33,8 @@ class Device:
         )
 
     def run(self, plan, truth):
-        self.tables |= plan.table_updates
+        if plan.counts:  # an engine launches no other plan
+            self.tables |= plan.table_updates
         rows = list(zip(plan.sequences, plan.starts, plan.counts, strict=True))
         for sequence, start, count in rows:
             hit, slot, tokens = sequence.lease.hit, sequence.lease.slot, truth(sequence)
@@ -106,6 +107,19 @@ def test_random_traffic_reads_only_its_own_prefixes_and_leaks_nothing(name, seed
         if step >= 300 and not scheduler.sequences:
             break
     assert finished > 20 and not scheduler.sequences
+
+
+def test_a_swap_for_an_equal_block_reaches_the_device_after_a_step_without_rows():
+    scheduler = Scheduler(PrefixCache(GEOMETRIES["plain"], {"kv": 9}), 2, 64)
+    for name in "ab":
+        scheduler.add(Request(name, [1] * 5, 2))
+    scheduler.commit(plan := scheduler.schedule())  # both compute the first block, and b gives its own up
+    a, b = plan.sequences
+    b.length += 5  # as if b were a longer prompt, which the pace holds back
+    scheduler.remove("a")
+    assert not scheduler.schedule(prefill_tokens=0).counts
+    assert scheduler.schedule().table_updates[0, b.lease.slot, 0] == plan.table_updates[0, 0, 0]
+    assert a.lease is None
 
 
 def held(tokens, geometry, **indices):
