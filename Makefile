@@ -31,4 +31,4 @@ links:
 	for folder in cluster worker model kernels; do ln -sfn ../../$$folder .links/dsv4/$$folder; done
 
 bench: install
-	$(BIN)/python benchmarks/engines.py
+	for name in engines serving overhead host context ranks; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -1,6 +1,7 @@
 """Engine against engine on bench.json, in tokens a second: prefill, one-stream decode and 16-stream decode.
 
 The engines take turns, each in a fresh process, and each figure is the median of the rounds.
+`transformers` takes minutes, and runs in the first round only.
 """
 
 import argparse
@@ -133,11 +134,17 @@ def main() -> None:
             gguf = convert_to_gguf(args.llama_cpp, folder)
             engines["llama.cpp"] = partial(run_llama_cpp, args.llama_cpp, gguf, args.threads)
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            rounds = [{name: pool.apply(run) for name, run in engines.items()} for _ in range(args.rounds)]
+            rounds = [
+                {name: pool.apply(run) for name, run in engines.items() if not (number and "transformers" in name)}
+                for number in range(args.rounds)
+            ]
             memory = pool.apply(memory_of_dsv4, (folder, args.threads))
         size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors")) / 1e6
 
-    speeds = {name: [statistics.median(each[name][at] for each in rounds) for at in range(3)] for name in engines}
+    speeds = {
+        name: [statistics.median(each[name][at] for each in rounds if name in each) for at in range(3)]
+        for name in engines
+    }
     rows = [[name, *(f"{speed:,.0f}" for speed in own)] for name, own in speeds.items()]
     for peer in list(engines)[2:]:
         ratios = (ours / theirs for ours, theirs in zip(speeds["dsv4, native"], speeds[peer], strict=True))

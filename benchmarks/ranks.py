@@ -19,13 +19,7 @@ from dsv4.worker.settings import EngineSettings
 
 STREAMS, REQUESTS, ROUNDS = 8, 24, 3
 ALIGNED = EngineSettings(device="cpu", prefix_cache=False)
-SETTINGS = {
-    "aligned": ALIGNED,
-    "unaligned": replace(ALIGNED, prefill_delay_steps=0),
-    "unaligned, prefill not capped": replace(
-        ALIGNED, prefill_delay_steps=0, max_batch_tokens=2048, stream_prefill_tokens=2048
-    ),
-}
+SETTINGS = {"aligned": ALIGNED, "unaligned": replace(ALIGNED, prefill_delay_steps=0)}
 Run = tuple[float, float, float]
 
 
@@ -39,7 +33,7 @@ def serve(engine: Engine) -> Run:
     sent: dict[str, float] = {}
     last: dict[str, float] = {}
     start = time.perf_counter()
-    while not (sent == {} and tokens and engine.group_idle):
+    while not (tokens and engine.group_idle):
         while todo and len(engine.scheduler.sequences) < STREAMS:
             engine.add(request := todo.pop())
             sent[request.id] = time.perf_counter()

@@ -32,7 +32,7 @@ class Limits:
     @classmethod
     def of(cls, settings: EngineSettings, on_gpu: bool) -> "Limits":
         given = settings.max_num_seqs, settings.max_batch_tokens, settings.stream_prefill_tokens
-        defaults = (256, 4096, 2048) if on_gpu else (32, 384, 256)
+        defaults = (256, 4096, 2048) if on_gpu else (32, 256, 256)
         return cls(*(value or default for value, default in zip(given, defaults, strict=True)))
 
     @property

@@ -70,7 +70,7 @@ def matrix(weight: Weight) -> Matrix:
 
 def block_rows(cols: int) -> int:
     """As many input rows as stay in the L2 cache while the weights pass."""
-    return max(min(ROWS, (64 << 10) // cols // 3 * 3), 24)
+    return max(min(ROWS, (64 << 10) // cols), 24)
 
 
 @inline
