@@ -18,7 +18,7 @@ class FreeEngine:
     def __init__(self) -> None:
         self.group, self.group_idle, self.max_model_len = Solo(), True, 1 << 16
         self.device, self.limits = SimpleNamespace(type="cpu"), SimpleNamespace(sequences=256)
-        self.cache = SimpleNamespace(geometry=Geometry([Leaf("kv", 128)]), take_events=list)
+        self.cache = SimpleNamespace(geometry=Geometry([Leaf("kv", 128)]), tiers=SimpleNamespace(take_changes=dict))
         self.left: dict[str, int] = {}
 
     def add(self, request: Request) -> None:
@@ -32,7 +32,7 @@ class FreeEngine:
 
     def step(self) -> list[Output]:
         time.sleep(STEP_SECONDS)
-        outputs = [Output(name, 0, [70], finish="length" if left == 1 else None) for name, left in self.left.items()]
+        outputs = [Output(name, [70], finish="length" if left == 1 else None) for name, left in self.left.items()]
         self.left = {name: left - 1 for name, left in self.left.items() if left > 1}
         self.group_idle = not self.left
         return outputs

@@ -43,6 +43,7 @@ class Api:
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.post("/v1/completions")(self.completions)
+        app.post("/flush_cache")(self.flush_cache)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _error_response)
 
@@ -52,6 +53,9 @@ class Api:
 
     async def status(self) -> dict[str, Any]:
         return {"model": self._names[0], "draining": self._draining, "workers": self.fleet.status()}
+
+    async def flush_cache(self) -> dict[str, list[str]]:
+        return {"flushed": await self.fleet.flush()}
 
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self.model(name) for name in self._names]}
@@ -134,7 +138,7 @@ class _EventStream(Response):
 
 
 def _headers(job: Job) -> dict[str, str]:
-    return {"x-dsv4-worker": job.worker}
+    return {"x-dsv4-worker": job.worker, "x-dsv4-expected-cached-tokens": str(job.expected_tokens)}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The Serve application: one ingress, and `groups` gangs of `dp_size` workers."""
+"""The Serve application: its ingresses, and `groups` gangs of `dp_size` workers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +42,7 @@ def application(
     )
     ingress = serve.deployment(
         serve.ingress()(Ingress),
+        num_replicas=config.ingresses,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=1 << 20,  # the router bounds the queue, and answers 429 in OpenAI's shape
         graceful_shutdown_wait_loop_s=0.1,

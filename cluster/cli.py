@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dsv4.cluster.bench import command as bench
 from dsv4.cluster.config import parse_config, read_config_file
+from dsv4.cluster.simulate import command as simulate
 from dsv4.model.config import SetupError
 from dsv4.worker import check
 
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command, summary in (
         ("check", check, "test and time the kernels and the model on this device"),
         ("bench", bench, "measure an OpenAI-compatible server under load"),
+        ("simulate", simulate, "replay a trace through the real router and caches, to size a cluster"),
     ):
         command.add_arguments(subparser := commands.add_parser(name, help=summary))
         subparser.set_defaults(run=command.run)

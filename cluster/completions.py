@@ -10,7 +10,7 @@ from dsv4.cluster.errors import ApiError
 from dsv4.cluster.fleet import Job
 from dsv4.cluster.schema import CompletionBody
 from dsv4.cluster.text import TextStream, Vocabulary
-from dsv4.worker.messages import Logprob, Output
+from dsv4.worker.messages import Logprob, Output, Reuse
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0
@@ -33,7 +33,8 @@ class Completion:
         """Every chunk's JSON, up to its choice."""
         self._text = TextStream(body.stop)
         self._prompt_logprobs: list[Logprob] = []
-        self._offset = self._generated = self._cached = 0
+        self._offset = self._generated = 0
+        self._reuse = Reuse()
         self._finish: str | None = None
         self._open_choice()
 
@@ -68,7 +69,8 @@ class Completion:
         return True
 
     def _add(self, output: Output) -> None:
-        self._cached = output.cached_tokens
+        if output.reuse:
+            self._reuse = Reuse(*output.reuse)
         for index, token in enumerate(output.tokens):
             self._generated += 1
             self._token_ids.append(token)
@@ -130,5 +132,5 @@ class Completion:
             "prompt_tokens": len(self._prompt),
             "completion_tokens": self._generated,
             "total_tokens": len(self._prompt) + self._generated,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "prompt_tokens_details": self._reuse.details(),
         }

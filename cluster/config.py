@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -20,6 +20,8 @@ class Config(EngineSettings):
     groups: int = 1
     dp_size: int = 1
     threads: int | None = None
+    ingresses: int = 1
+    routing: Literal["prefix", "round_robin", "least_loaded"] = "prefix"
     max_waiting: int = 1024
     speculative_tokens: int = 0
     host: str = "127.0.0.1"
@@ -29,7 +31,8 @@ class Config(EngineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        least = {"groups": 1, "dp_size": 1, "threads": 1, "max_waiting": 0, "port": 0, "drain_seconds": 0}
+        least = dict.fromkeys(("groups", "dp_size", "ingresses", "threads"), 1)
+        least |= dict.fromkeys(("max_waiting", "port", "drain_seconds"), 0)
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and not value >= bound:
                 raise SetupError(f"{name} is {value}; it must be at least {bound}")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import uuid
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -10,20 +11,23 @@ from typing import Any
 
 from dsv4.cluster import wire
 from dsv4.cluster.errors import ApiError
-from dsv4.cluster.router import Router, WorkerView
+from dsv4.cluster.router import Choice, Policy, Router
+from dsv4.cluster.view import WorkerView
 from dsv4.cluster.wire import Address, Frame, Hello
 from dsv4.worker.messages import Output, Request
 from dsv4.worker.prefix import Hashes
 
 logger = logging.getLogger(__name__)
 SILENT_SECONDS = 10 * wire.HEARTBEAT_SECONDS
+FLUSH_SECONDS = 60
 
 
 class Link:
     """The connection to one worker."""
 
-    def __init__(self, hello: Hello, writer: asyncio.StreamWriter) -> None:
-        self.view, self.writer = WorkerView(hello), writer
+    def __init__(self, view: WorkerView, writer: asyncio.StreamWriter) -> None:
+        self.view, self.writer = view, writer
+        self.flushes: set[str] = set()  # asked for, and not yet done
         self.jobs: dict[str, Job] = {}
         self.heard = time.monotonic()
         self.draining = False
@@ -31,7 +35,8 @@ class Link:
     def take(self, frame: Frame) -> None:
         self.heard, self.draining = time.monotonic(), frame.draining
         if not self.view.apply(frame):  # before the outputs, so that a client's next request finds its blocks
-            wire.send(self.writer, wire.RESYNC)
+            wire.send(self.writer, (wire.RESYNC,))
+        self.flushes.difference_update(frame.taken)
         for values in frame.outputs:
             if job := self.jobs.get(values[0]):
                 job.deliver(Output(*values))
@@ -40,13 +45,14 @@ class Link:
 class Job:
     """A placed request. Await `next` for its outputs, and `close` it whatever happens."""
 
-    def __init__(self, request: Request, link: Link) -> None:
-        self.id, self.worker, self._link = request.id, link.view.hello.id, link
+    def __init__(self, choice: Choice, link: Link) -> None:
+        self.id, self.worker, self._link = choice.request.id, link.view.hello.id, link
+        self.expected_tokens = choice.expected_tokens
         self._arrival: asyncio.Future[None] | None = None
         self._outputs: deque[Output] = deque()  # bounded by the request's max_tokens
         self._prefilling = True
         link.jobs[self.id] = self
-        wire.send(link.writer, request)
+        wire.send(link.writer, (wire.START, choice.request, choice.placement))
 
     def deliver(self, output: Output) -> None:
         if self._prefilling and (output.tokens or output.finish):
@@ -69,13 +75,15 @@ class Job:
     def close(self, reason: str = "the request was aborted") -> None:
         """Abort the request, unless it has finished."""
         if self.id in self._link.jobs:
-            wire.send(self._link.writer, self.id)
+            wire.send(self._link.writer, (wire.ABORT, self.id))
             self.deliver(Output(self.id, finish="lost", error=reason))
 
 
 class Fleet:
-    def __init__(self, discover: Callable[[], Awaitable[Sequence[Address]]], max_waiting: int) -> None:
-        self._discover, self._router = discover, Router(max_waiting)
+    def __init__(
+        self, discover: Callable[[], Awaitable[Sequence[Address]]], max_waiting: int, policy: Policy = "prefix"
+    ) -> None:
+        self._discover, self._router = discover, Router(max_waiting, policy)
         self._links: dict[str, Link] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
         self.strides: frozenset[int] = frozenset()
@@ -98,20 +106,35 @@ class Fleet:
         return min(view.hello.max_model_len for view in self._serving_or_fail())
 
     def submit(self, request: Request, hashes: Hashes) -> Job:
-        length = len(request.prompt)
-        choice = self._router.pick(self._serving_or_fail(), hashes, length, 0 if request.score_prompt else length - 1)
-        if choice is None:
+        if not (choice := self._router.route(self._serving_or_fail(), request, hashes)):
             raise ApiError(429, "every worker's queue is full; try again shortly", code="overloaded")
-        view, hit = choice
-        view.place(request.id, hashes, length, hit)
-        return Job(request, self._links[view.hello.id])
+        return Job(choice, self._links[choice.worker.hello.id])
+
+    async def flush(self) -> list[str]:
+        """Empty every worker's cache, and return their IDs once all have. One that is lost meanwhile has no cache."""
+        self._serving_or_fail()
+        order, links = uuid.uuid4().hex, dict(self._links)
+        for link in links.values():
+            link.flushes.add(order)
+            wire.send(link.writer, (wire.FLUSH, order))
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while late := [name for name, link in links.items() if order in link.flushes and name in self._links]:
+            if time.monotonic() > deadline:
+                raise ApiError(503, f"no answer from {', '.join(late)} in {FLUSH_SECONDS} s; the others are flushed")
+            await asyncio.sleep(0.01)
+        return list(links)
+
+    def close(self) -> None:
+        for task in (self._watcher, *self._readers.values()):
+            task.cancel()
 
     def status(self) -> list[dict[str, Any]]:
         serving, views = self.serving(), [link.view for link in self._links.values()]
         return [
             {key: getattr(view.hello, key) for key in ("id", "group", "rank", "pid", "max_model_len")}
             | {"healthy": view in serving}
-            | view.load._asdict()
+            | {key: value for key, value in view.load._asdict().items() if key != "reuse"}
+            | {"prompt_tokens": view.load.reuse.prompt_tokens, **view.load.reuse.details()}
             for view in sorted(views, key=lambda view: (view.hello.group, view.hello.rank))
         ]
 
@@ -138,8 +161,9 @@ class Fleet:
                 writer.write(address.secret)
                 async for messages in wire.receive(reader):
                     if address.id not in self._links:
-                        self._links[address.id] = new = Link(Hello(*messages.pop(0)), writer)
-                        self.strides |= {leaf.stride for leaf in new.view.geometry.leaves}
+                        view = WorkerView(Hello(*messages.pop(0)), self._router.sightings)
+                        self._links[address.id] = Link(view, writer)
+                        self.strides |= {view.geometry.unit, *(leaf.stride for leaf in view.geometry.leaves)}
                     for message in messages:
                         self._links[address.id].take(Frame(*message))
         finally:

@@ -30,9 +30,13 @@ class Ingress:
         folder = await asyncio.to_thread(locate, source, weights=False)
         vocab_size = ModelConfig.from_folder(folder).vocab_size
         self._config = config
-        self._api = Api(Fleet(discover, config.max_waiting), Vocabulary(folder), vocab_size, config.names)
+        self._api = Api(
+            Fleet(discover, config.max_waiting, config.routing), Vocabulary(folder), vocab_size, config.names
+        )
         if listen:
-            listener = socket.create_server((config.host, config.port), family=address_family(config.host))
+            listener = socket.create_server(
+                (config.host, config.port), family=address_family(config.host), reuse_port=config.ingresses > 1
+            )
             options = uvicorn.Config(self._api.app, log_level="warning", lifespan="off", timeout_keep_alive=90)
             self._server = asyncio.create_task(uvicorn.Server(options).serve([listener]))
 

@@ -112,12 +112,12 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
             ingress = ray_serve.run(app, name=APP_NAME)
         except RuntimeError as error:
             raise SetupError(f"the workers did not start. {error}") from None
-        _announce(config, ingress.ready.remote().result())
+        _announce(config, min(ingress.broadcast("ready").results()))
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
         print(f"Draining for up to {config.drain_seconds:g} s; signal again to stop at once.", flush=True)
         with suppress(KeyboardInterrupt, Exception):  # Ray may have got the signal too
-            ingress.drain.remote().result(timeout_s=config.drain_seconds + 5)
+            ingress.broadcast("drain").results(timeout_s=config.drain_seconds + 5)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # what is left is short, and must not be cut in half

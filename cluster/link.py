@@ -9,19 +9,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsv4.cluster import wire
-from dsv4.cluster.wire import Address, Frame, Hello
-from dsv4.worker.messages import Load, Report, Request
+from dsv4.cluster.wire import Address, Frame, Hello, Placement
+from dsv4.worker.messages import GONE, Command, Flush, Load, Report, Request
 
 
 @dataclass(eq=False)
 class _Peer:
     writer: asyncio.StreamWriter
     requests: set[str] = field(default_factory=set)
+    placements: dict[str, Placement] = field(default_factory=dict)  # of those that have no token yet
     frames: int = 0
 
 
 class LinkServer:
-    def __init__(self, hello: Hello, submit: Callable[[list[Request | str]], None]) -> None:
+    def __init__(self, hello: Hello, submit: Callable[[list[Command]], None]) -> None:
         self._hello, self._submit = hello, submit
         self._secret = secrets.token_bytes(32)
         self._peers: set[_Peer] = set()
@@ -29,7 +30,7 @@ class LinkServer:
         self._draining = False
         self._last_step = 0.0
         # A copy of the cache's keys, so that a snapshot need not wait for a step to end.
-        self._held: dict[str, set[bytes]] = {leaf.name: set() for leaf in hello.leaves}
+        self._held: dict[str, dict[bytes, int]] = {leaf.name: {} for leaf in hello.leaves}
 
     async def listen(self, host: str) -> Address:
         self._server = await asyncio.start_server(self._serve, host, 0)
@@ -37,17 +38,26 @@ class LinkServer:
         return Address(self._hello.id, host, self._server.sockets[0].getsockname()[1], self._secret)
 
     def publish(self, report: Report) -> None:
-        for leaf, key, gained in report.events:
-            (self._held[leaf].add if gained else self._held[leaf].remove)(key)
-        changed = report.events or report.load[:3] != self._load[:3]
+        for leaf, changes in report.changes.items():
+            self._held[leaf].update(changes)
+            for key in [key for key, tier in changes.items() if tier == GONE]:
+                del self._held[leaf][key]
+        changed = report.changes or report.taken or report.load[:3] != self._load[:3]
         if report.load != self._load:
             self._load, self._last_step = report.load, time.monotonic()
-        for peer in self._peers:
-            taken = [request for request in report.taken if request in peer.requests]
-            outputs = [output for output in report.outputs if output.id in peer.requests]
-            peer.requests.difference_update(output.id for output in outputs if output.finish)
-            if changed or taken or outputs:
-                self._send(peer, taken=taken, outputs=outputs, events=report.events)
+        outputs = {peer: [output for output in report.outputs if output.id in peer.requests] for peer in self._peers}
+        settled = []
+        for peer, own in outputs.items():
+            peer.requests.difference_update(output.id for output in own if output.finish)
+            if peer.placements:
+                for request in peer.placements.keys() & report.taken:
+                    peer.placements[request] = peer.placements[request]._replace(work=0)
+                settled += [
+                    each.id for each in own if (each.tokens or each.finish) and peer.placements.pop(each.id, None)
+                ]
+        for peer, own in outputs.items():
+            if changed or settled or own:
+                self._send(peer, taken=report.taken, outputs=own, changes=report.changes, settled=settled)
 
     async def drain(self, seconds: float) -> None:
         """Ask for no more requests, and wait until this rank has none and its group has stopped stepping."""
@@ -79,21 +89,34 @@ class LinkServer:
         finally:
             self._peers.discard(peer)
             writer.close()
+            self._relay(peer, [], list(peer.placements))
             if peer.requests:
                 self._submit(list(peer.requests))  # nobody is left to read them
 
     def _take(self, peer: _Peer, messages: list[Any]) -> None:
-        commands: list[Request | str] = []
-        for message in messages:
-            if message is wire.RESYNC:
-                self._send_snapshot(peer)
-            elif isinstance(message, str):
-                peer.requests.discard(message)
-                commands.append(message)
+        commands: list[Command] = []
+        placed, settled = list[Placement](), list[str]()
+        for kind, *parts in messages:
+            if kind == wire.START:
+                commands.append(request := Request(*parts[0]))
+                placed.append(placement := Placement(*parts[1]))
+                peer.requests.add(request.id)
+                peer.placements[request.id] = placement
+            elif kind == wire.ABORT:
+                commands.append(parts[0])
+                peer.requests.discard(parts[0])
+                settled += parts if peer.placements.pop(parts[0], None) else []
+            elif kind == wire.FLUSH:
+                commands.append(Flush(*parts))
             else:
-                peer.requests.add((request := Request(*message)).id)
-                commands.append(request)
+                self._send_snapshot(peer)
+        self._relay(peer, placed, settled)
         self._submit(commands)
+
+    def _relay(self, source: _Peer, placed: list[Placement], settled: list[str]) -> None:
+        """Tell the other ingresses at once: a step may be long, and they would all pick this worker meanwhile."""
+        for peer in self._peers - {source} if placed or settled else ():
+            self._send(peer, placed=placed, settled=settled)
 
     async def _beat(self) -> None:
         while True:
@@ -105,7 +128,8 @@ class LinkServer:
             self._send(peer)
 
     def _send_snapshot(self, peer: _Peer) -> None:
-        self._send(peer, snapshot={leaf: list(keys) for leaf, keys in self._held.items()})
+        placed = [placement for other in self._peers - {peer} for placement in other.placements.values()]
+        self._send(peer, changes=self._held, placed=placed, snapshot=True)
 
     def _send(self, peer: _Peer, **news: Any) -> None:
         peer.frames += 1

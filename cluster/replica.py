@@ -34,7 +34,9 @@ class Worker:
 
         shape = engine.cache.geometry
         place = context.replica_id.unique_id, gang.gang_id, gang.rank, gang.world_size, os.getpid()
-        hello = Hello(*place, engine.limits.sequences, engine.max_model_len, shape.leaves, shape.replay)
+        hello = Hello(
+            *place, engine.limits.sequences, engine.max_model_len, shape.leaves, shape.replay, config.prefix_cache
+        )
         self._failure: Exception | None = None
         self._drain_seconds = config.drain_seconds
         self._server = LinkServer(hello, lambda commands: self._engine.submit(commands))

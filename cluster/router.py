@@ -1,107 +1,103 @@
 """Where a request goes: to the worker with the least expected delay, given what each has cached and queued."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 from itertools import count
+from typing import Literal, NamedTuple
 
-from dsv4.cluster.wire import Frame, Hello
-from dsv4.worker.messages import Load
-from dsv4.worker.prefix import Geometry, Hashes, Hit, Leaf
+from dsv4.cluster.sightings import Sightings
+from dsv4.cluster.view import Prediction, WorkerView
+from dsv4.cluster.wire import Placement
+from dsv4.worker.messages import Request
+from dsv4.worker.prefix import Hashes
+
+Policy = Literal["prefix", "round_robin", "least_loaded"]
 
 # Costs are in tokens of prefill.
-MISS_COST = 4
+MISS_COST = 8
 """A recomputed token delays its own request, then those beside it, and its blocks evict others."""
-SEQUENCE_COST = 64
+HOST_COST = 0.05
+SEQUENCE_COST = 512
 GROUP_SHARE = 0.5
 """A group steps at its busiest rank's pace, so part of that rank's work counts for every rank."""
+RECENT_COST = 256
+"""Past work settles near-ties, so that all caches fill evenly even when nothing queues."""
+RECENT_REQUESTS = 32
+"""Past work fades over so many requests for each worker."""
+POPULARITY_WINDOW = 1024
 
 
-class WorkerView:
-    """What the router knows of one worker: its frames, and the requests placed on it since."""
-
-    def __init__(self, hello: Hello) -> None:
-        self.hello = hello
-        self.geometry = Geometry((Leaf(*leaf) for leaf in hello.leaves), hello.replay)
-        self.load = Load()
-        self.last_picked = -1
-        self._frames = 0
-        self._held: dict[str, set[bytes]] = {leaf.name: set() for leaf in self.geometry.leaves}
-        self._expected: dict[str, dict[bytes, int]] = {name: {} for name in self._held}  # key → held + promises
-        self._prefilling: dict[str, list[tuple[str, Sequence[bytes]]]] = {}  # request → keys that it promises
-        self._on_the_way: dict[str, int] = {}  # placed, and not yet counted in `load`
-
-    @property
-    def requests(self) -> int:
-        return self.load.running + self.load.waiting + len(self._on_the_way)
-
-    @property
-    def work(self) -> int:
-        return self.load.prefill_tokens + sum(self._on_the_way.values()) + SEQUENCE_COST * self.requests
-
-    def predict(self, hashes: Hashes, limit: int) -> Hit:
-        return self.geometry.find(hashes, limit, self._expected)
-
-    def apply(self, frame: Frame) -> bool:
-        """Take a frame in. False means that one was lost before it, and that a snapshot is needed."""
-        in_order, self._frames = frame.number == self._frames + 1, frame.number
-        self.load = Load(*frame.load)
-        for leaf, keys in (frame.snapshot or {}).items():
-            self._count(leaf, self._held[leaf], -1)
-            self._held[leaf] = set(keys)
-            self._count(leaf, keys, 1)
-        for leaf, key, gained in frame.events:
-            if gained != (key in self._held[leaf]):
-                self._held[leaf] ^= {key}
-                self._count(leaf, [key], 1 if gained else -1)
-        for request in frame.taken:
-            self._on_the_way.pop(request, None)
-        return in_order or frame.snapshot is not None
-
-    def place(self, request: str, hashes: Hashes, length: int, hit: Hit) -> None:
-        """Count a prompt's work and its coming blocks, until the worker's own reports do."""
-        keys: list[tuple[str, Sequence[bytes]]] = []
-        points = self.geometry.resume_points(length, hit)
-        for leaf in self.geometry.leaves:
-            chain = hashes.chain(leaf.stride)
-            tails = [chain[index] for point in points for index in leaf.tail_at(point)]
-            keys.append((leaf.name, tails if leaf.tail else chain[hit.history // leaf.stride :]))
-            self._count(*keys[-1], 1)
-        self._prefilling[request] = keys
-        self._on_the_way[request] = length - hit.start
-
-    def settle(self, request: str) -> None:
-        """The request has its first token, or has ended."""
-        self._on_the_way.pop(request, None)
-        for leaf, keys in self._prefilling.pop(request, ()):
-            self._count(leaf, keys, -1)
-
-    def _count(self, leaf: str, keys: Iterable[bytes], change: int) -> None:
-        counts = self._expected[leaf]
-        for key in keys:
-            if total := counts.pop(key, 0) + change:
-                counts[key] = total
+class Choice(NamedTuple):
+    worker: WorkerView
+    request: Request  # with what explains a miss
+    placement: Placement
+    expected_tokens: int  # of the prompt, from the cache
 
 
 class Router:
-    def __init__(self, max_waiting: int) -> None:
-        self.max_waiting = max_waiting
+    def __init__(self, max_waiting: int, policy: Policy = "prefix") -> None:
+        self.max_waiting, self.policy, self.sightings = max_waiting, policy, Sightings()
         self._picks = count()
+        self._last_hits: deque[bytes] = deque()
+        self._popularity: Counter[bytes] = Counter()
 
-    def pick(
-        self, workers: Sequence[WorkerView], hashes: Hashes, length: int, limit: int
-    ) -> tuple[WorkerView, Hit] | None:
-        """The best worker for a prompt that may reuse `limit` tokens, and its predicted hit. None if all are full."""
-        work = [worker.work for worker in workers]
+    def route(self, workers: Sequence[WorkerView], request: Request, hashes: Hashes) -> Choice | None:
+        """Place a request on the best worker, and count it there. None if all are full."""
+        free = [at for at, each in enumerate(workers) if each.requests < each.hello.slots + self.max_waiting]
+        if not free:
+            return None
+        limit = 0 if request.score_prompt else len(request.prompt) - 1
+        hits = [worker.predict(hashes, limit) for worker in workers]
+        costs = self._costs(workers, hits, hashes, len(request.prompt))
+        chosen = min(free, key=lambda at: (costs[at], workers[at].last_picked))
+        worker, hit = workers[chosen], hits[chosen]
+        worker.last_picked = next(self._picks)
+        for each in workers:
+            each.recent_tokens *= 1 - 1 / (RECENT_REQUESTS * len(workers))
+
+        unit, stride = worker.geometry.unit, worker.geometry.coarsest.stride
+        keys = hashes.chain(unit)[hit.start // unit :] if worker.hello.caches else []
+        worker.place(placement := Placement(request.id, len(request.prompt) - hit.start, keys))
+        passed_up = max(max(other.start - hit.start, other.history - hit.history) for other in hits)
+        seen = stride * self.sightings.reach(hashes.chain(stride)[: limit // stride]) // unit * unit
+        once_cached = max(seen, hit.start + passed_up if passed_up else 0)
+        return Choice(worker, request._replace(once_cached=once_cached, passed_up=passed_up), placement, hit.start)
+
+    def _costs(
+        self, workers: Sequence[WorkerView], hits: Sequence[Prediction], hashes: Hashes, length: int
+    ) -> Sequence[float]:
+        if self.policy == "round_robin":
+            return [0] * len(workers)
+        work = [worker.prefill_tokens + SEQUENCE_COST * worker.requests for worker in workers]
+        if self.policy == "least_loaded":
+            return work
         busiest: dict[str, int] = {}
         for worker, own in zip(workers, work, strict=True):
             busiest[worker.hello.group] = max(busiest.get(worker.hello.group, 0), own)
-        options = []
-        for worker, own in zip(workers, work, strict=True):
-            if worker.requests < worker.hello.slots + self.max_waiting:
-                hit = worker.predict(hashes, limit)
-                queue = own + GROUP_SHARE * (busiest[worker.hello.group] - own)
-                options.append(((MISS_COST * (length - hit.start) + queue, worker.last_picked), worker, hit))
-        if not options:
-            return None
-        _, worker, hit = min(options, key=lambda option: option[0])
-        worker.last_picked = next(self._picks)
-        return worker, hit
+        # Copying a popular prefix to one more worker is paid for by all that will use it there.
+        best, holder = max(zip(hits, workers, strict=True), key=lambda pair: (pair[0].start, not pair[0].promised))
+        sharers = 1
+        if best.start >= (unit := holder.geometry.unit):
+            sharers = self._sharers(hashes.key_at(best.start, unit))
+        miss_cost = MISS_COST / (1 if best.promised else sharers)  # a second copy would be ready no sooner
+        # A popular prefix must not draw all the new text after it into one cache.
+        recent_cost = RECENT_COST + min(best.start, length - best.start)
+        most_recent = max(1, *(worker.recent_tokens for worker in workers))
+        return [
+            miss_cost * (best.start - hit.start)
+            + min(HOST_COST, miss_cost / 2) * hit.from_host
+            + own
+            + GROUP_SHARE * (busiest[worker.hello.group] - own)
+            + recent_cost * worker.recent_tokens / most_recent
+            for worker, hit, own in zip(workers, hits, work, strict=True)
+        ]
+
+    def _sharers(self, key: bytes) -> int:
+        """Count a request whose best hit ends at `key`, and return how many of the latest had the same."""
+        if len(self._last_hits) == POPULARITY_WINDOW:
+            oldest = self._last_hits.popleft()
+            if left := self._popularity.pop(oldest) - 1:
+                self._popularity[oldest] = left
+        self._last_hits.append(key)
+        self._popularity[key] += 1
+        return self._popularity[key]

@@ -1,19 +1,19 @@
 """The messages between an ingress and a worker: msgpack values, back to back, on one TCP connection.
 
-ingress → worker   the worker's secret, once; then a Request to start it, its ID to abort it, or RESYNC
+ingress → worker   the worker's secret, once; then (START, Request, Placement), (ABORT, ID), (FLUSH, ID) or (RESYNC,)
 worker → ingress   Hello, once; then a Frame for each step, and at least one a second
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
-from dsv4.worker.messages import CacheEvent, Load, Output
+from dsv4.worker.messages import NO_CHANGES, Changes, Load, Output
 from dsv4.worker.prefix import Leaf
 
-RESYNC = None
+START, ABORT, FLUSH, RESYNC = range(4)
 HEARTBEAT_SECONDS = 1.0
 MAX_BUFFER_BYTES = 256 << 20
 
@@ -37,6 +37,15 @@ class Hello(NamedTuple):
     max_model_len: int
     leaves: Sequence[Leaf]
     replay: int
+    caches: bool = True
+
+
+class Placement(NamedTuple):
+    """A prompt that is on its way into a worker's cache. The worker tells the other ingresses."""
+
+    id: str
+    work: int  # tokens to compute, until the worker's load counts them
+    keys: Sequence[bytes]  # of the blocks that it will add
 
 
 class Frame(NamedTuple):
@@ -46,8 +55,10 @@ class Frame(NamedTuple):
     load: Load
     taken: Sequence[str] = ()
     outputs: Sequence[Output] = ()
-    events: Sequence[CacheEvent] = ()
-    snapshot: Mapping[str, Sequence[bytes]] | None = None  # every cached key; it replaces what was known
+    changes: Changes = NO_CHANGES
+    placed: Sequence[Placement] = ()  # by other ingresses
+    settled: Sequence[str] = ()  # those that have their first token now, or have ended
+    snapshot: bool = False  # `changes` and `placed` are complete, and replace what was known
     draining: bool = False
 
 

@@ -1,11 +1,9 @@
-"""Seeded operands for every op, to hold any back end to the twin or to time it.
+"""A call of every op, to hold any back end to the twin or to time it.
 
-    setting = Setting(FLASH, NATIVE, decoding(16, 4096))
-    found = CASES["attention_picked"](Operands(setting, "cuda")).run(gpu)
-    wanted = CASES["attention_picked"](Operands(setting, "cpu")).run(twin)
-    assert not differences(found, wanted)
-
-Memory that an op must not use holds NaN, and table entries that it must not follow point far outside the store.
+setting = Setting(FLASH, NATIVE, decoding(16, 4096))
+found = CASES["attention_picked"](Operands(setting, "cuda")).run(gpu)
+wanted = CASES["attention_picked"](Operands(setting, "cpu")).run(twin)
+assert not differences(found, wanted)
 """
 
 from __future__ import annotations
@@ -20,83 +18,23 @@ import torch
 from torch import Tensor
 
 from dsv4.kernels.operands import (
-    FP4_GROUP,
-    FP8_BLOCK,
     PAD,
-    Batch,
     Experts,
     Mixer,
-    Norm,
     OnlineState,
     OverlapState,
     Paged,
     Residual,
     Routed,
     Weight,
+    WorkingSet,
 )
 from dsv4.kernels.rows import PAGE_ROWS, RowFormat, RowStore
-from dsv4.kernels.twin.quant import read_rows, write_rows
+from dsv4.kernels.seeded import CHOSEN, DIM, INDEX_DIM, RING, SPAN, STREAMS, WINDOW_STRIDE, Operands
+from dsv4.kernels.twin.quant import copy_rows, read_rows
 
-DIM, INDEX_DIM, ROTATED, SPAN, STREAMS, CHOSEN, RING = 512, 128, 64, 128, 4, 6, 8
-WINDOW_STRIDE, HISTORY_STRIDE, BASE, NOT_HELD = 128, 256, 37, 1 << 30
 FLOAT32_ERROR, BFLOAT16_STEP = 1e-5, 2.0**-7
 ROW_STEPS = {"float32": 0.0, "bf16": BFLOAT16_STEP, "kv_fp8": 1 / 8, "index_fp8": 1 / 8, "index_fp4": 1 / 2}
-
-
-@dataclass(frozen=True)
-class Shapes:
-    hidden: int
-    heads: int
-    groups: int
-    q_rank: int
-    o_rank: int
-    experts: int
-    inner: int
-    index_heads: int
-    picks: int
-    vocabulary: int
-
-
-FLASH = Shapes(4096, 64, 8, 1024, 1024, 256, 2048, 64, 512, 129280)
-PRO = Shapes(7168, 128, 16, 1536, 1024, 384, 3072, 64, 1024, 129280)
-
-
-@dataclass(frozen=True)
-class Precision:
-    """Weights are "float32", "bf16", "fp8" or "fp4"; rows have a `RowFormat`'s name."""
-
-    activations: torch.dtype
-    dense: str
-    matrices: str
-    experts: str
-    kv: str
-    index: str
-
-
-NATIVE = Precision(torch.bfloat16, "bf16", "fp8", "fp4", "kv_fp8", "index_fp4")
-EXACT = Precision(torch.float32, "float32", "float32", "float32", "float32", "float32")
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """A sequence's positions in the step."""
-
-    start: int
-    end: int
-    window_from: int = 0
-    store_from: int = 0
-
-
-def decoding(sequences: int, length: int) -> tuple[Chunk, ...]:
-    return tuple(Chunk(length - 1 - index, length - index) for index in range(sequences))
-
-
-@dataclass(frozen=True)
-class Setting:
-    shapes: Shapes
-    precision: Precision
-    chunks: tuple[Chunk | None, ...]  # None is a pad row
-    ranks: int = 8  # the experts are one rank's share, and see every rank's rows
 
 
 @dataclass(frozen=True)
@@ -147,100 +85,9 @@ class Case:
         return self.outputs()
 
 
-class Operands:
-    """Makes one case's operands: the same numbers on every device, and on "meta" only the shapes."""
-
-    def __init__(self, setting: Setting, device: torch.device | str, portable: bool = True) -> None:
-        """Unless `portable`, the device draws the large tensors itself: faster, but with numbers of its own."""
-        self.setting, self.shapes, self.precision = setting, setting.shapes, setting.precision
-        self.device, self.dtype = torch.device(device), setting.precision.activations
-        self.host = torch.device("meta" if self.device.type == "meta" else "cpu")
-        self.generator = torch.Generator().manual_seed(0)
-        self.source = self.host if portable else self.device
-        self.draws = self.generator if self.source == self.host else torch.Generator(self.source).manual_seed(0)
-        # Slots run against the rows' order, and slot 0 is nobody's.
-        self.slots = len(setting.chunks) + 1
-        self.sequences = {self.slots - 1 - index: chunk for index, chunk in enumerate(setting.chunks) if chunk}
-        lines = []
-        for index, chunk in enumerate(setting.chunks):
-            if chunk is None:
-                lines.append((PAD, 0, 0, 0, 0, 0))
-            else:
-                rest = (chunk.start, chunk.end, chunk.window_from, chunk.store_from)
-                lines += [(self.slots - 1 - index, position, *rest) for position in range(chunk.start, chunk.end)]
-        columns = torch.tensor(lines, dtype=torch.int32).T.contiguous()
-        self.rows, self.real, self.position = len(lines), columns[0] != PAD, columns[1].long()
-        self.last = columns[1] + 1 == columns[3]
-        slot, position, start, end, window_from, store_from = columns.to(self.device)
-        decode = all(chunk.end - chunk.start == 1 for chunk in self.sequences.values())
-        self.batch = Batch(slot, position, start, end, window_from, store_from, decode)
-
-    def normal(self, *shape: int, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=self.draws, device=self.source) * scale).to(self.device, dtype)
-
-    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.randint(low, high, shape, generator=self.draws, dtype=dtype, device=self.source).to(self.device)
-
-    def unused(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or self.dtype
-        return torch.full(shape, torch.nan if dtype.is_floating_point else NOT_HELD, dtype=dtype, device=self.device)
-
-    def strided(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        width = torch.Size(shape).numel()
-        return self.normal(self.rows, 16 + width, dtype=dtype)[:, 16:].unflatten(1, shape)
-
-    def norm(self, width: int) -> Norm:
-        return Norm(1 + self.normal(width, scale=0.2), 1e-6)
-
-    def rotation(self) -> Tensor:
-        angles = torch.randn(self.rows, ROTATED // 2, generator=self.generator) * 3
-        return torch.cat([angles.cos(), angles.sin()], 1).to(self.device)
-
-    def weight(self, kind: str, *shape: int) -> Weight:
-        """Its products with normal inputs have a deviation of 1 to 3."""
-        *stack, rows, cols = shape
-        if kind == "fp4":
-            usual = 127 - cols.bit_length() // 2 - 1
-            exponents = self.integers(usual - 1, usual + 2, *stack, rows, cols // FP4_GROUP, dtype=torch.uint8)
-            return Weight(self.integers(0, 256, *stack, rows, cols // 2, dtype=torch.uint8), exponents)
-        if kind == "fp8":
-            codes = self.integers(0, 254, *shape, dtype=torch.uint8)
-            scale = self.integers(500, 2000, *stack, -(-rows // FP8_BLOCK), -(-cols // FP8_BLOCK)) * (1e-5 / cols**0.5)
-            return Weight((codes + (codes >= 0x7F)).view(torch.float8_e4m3fn), scale)  # all but the two NaNs
-        return Weight(self.normal(*shape, dtype=torch.bfloat16 if kind == "bf16" else torch.float32, scale=cols**-0.5))
-
-    def paged(self, form: RowFormat, ratio: int, held: Callable[[Chunk], range], fill: bool) -> Paged:
-        """A store with shuffled blocks for each sequence's `held` rows, and with `fill` random numbers in these."""
-        stride = WINDOW_STRIDE if ratio == 1 else HISTORY_STRIDE
-        rows = {slot: torch.arange(len(held(chunk))) + held(chunk).start for slot, chunk in self.sequences.items()}
-        blocks = {slot: (own // (stride // ratio)).unique_consecutive() for slot, own in rows.items()}
-        total = sum(map(len, blocks.values())) + 2
-        table = torch.full((self.slots, int(self.position.max()) // stride + 2), NOT_HELD, dtype=torch.int32)
-        store = RowStore.allocate(BASE + total * stride // ratio, form, self.host)
-        store.data.fill_(0xFF)
-        paged, free = Paged(store, table, stride, ratio, BASE), torch.randperm(total, generator=self.generator).int()
-        for slot, own in blocks.items():
-            table[slot, own], free = free[: len(own)], free[len(own) :]
-            if fill and len(own) and self.host.type == "cpu":
-                values = torch.randn(len(rows[slot]), form.dim, generator=self.generator)
-                values *= torch.rand(len(values), form.dim // 32, generator=self.generator).repeat_interleave(32, 1) * 2
-                write_rows(store, paged.locate(slot, rows[slot]), values)
-        return replace(paged, store=RowStore(store.data.to(self.device), form), table=table.to(self.device))
-
-    def visible(self, ratio: int) -> Tensor:
-        return (self.position + 1) // ratio * self.real
-
-    def scores_width(self) -> int:
-        return int(self.visible(4).max()) // 64 * 64 + 64
-
-
 def _size(*parts: Tensor | Weight | None) -> int:
     tensors = (each for part in parts for each in ((part.data, part.scale) if isinstance(part, Weight) else (part,)))
     return sum(each.numel() * each.element_size() for each in tensors if each is not None)
-
-
-def _row_bytes(form: RowFormat) -> int:
-    return form.value_bytes + form.scale_bytes
 
 
 def _stored(paged: Paged) -> Output:
@@ -302,7 +149,7 @@ def _norm_rotate_store(make: Operands) -> Case:
     x, out = make.normal(make.rows, rank + DIM, dtype=make.dtype), make.unused(make.rows, rank)
     window = make.paged(form, 1, lambda chunk: range(chunk.start, chunk.end), False)
     args = (x, make.norm(rank), make.norm(DIM), make.rotation(), make.batch, window, out)
-    moved = _size(x, out) + make.rows * _row_bytes(form)
+    moved = _size(x, out) + make.rows * form.row_bytes
     return Case("norm_rotate_store", args, lambda: {"out": Output(out), "rows": _stored(window)}, 4 * x.numel(), moved)
 
 
@@ -324,8 +171,41 @@ def _attention(ratio: int, make: Operands) -> Case:
     if ratio:
         seen += make.visible(4).clamp_max(make.shapes.picks) if ratio == 4 else make.visible(ratio)
     args = (q, 1e-6, make.normal(heads), make.rotation(), make.batch, window, SPAN, history, picks, out)
-    flops, moved = 4 * heads * DIM * int(seen.sum()), _size(q, out) + int(seen[make.last].sum()) * _row_bytes(form)
+    flops, moved = 4 * heads * DIM * int(seen.sum()), _size(q, out) + int(seen[make.last].sum()) * form.row_bytes
     return Case("attention", args, lambda: {"out": _rounded_inside(out)}, flops, moved)
+
+
+def _bring_rows(make: Operands) -> Case:
+    """Each working set starts with other picks, some of them stale, and its hand part of the way round."""
+    form, count = RowFormat.named(make.precision.kv, DIM), make.shapes.picks
+    history, picks = (
+        make.paged(form, 4, lambda chunk: range(chunk.end // 4), True),
+        _picks(make, make.visible(4).tolist()),
+    )
+    staging, size = make.rows * count, count + count // 4
+    store = RowStore.allocate(staging + make.slots * size, form, make.host)
+    store.data.fill_(0xFF)
+    entries, far = torch.full((make.slots, size), PAD, dtype=torch.int32), history
+    for slot, chunk in make.sequences.items() if make.host.type == "cpu" else ():
+        far = replace(far, store=RowStore(far.store.data.cpu(), form), table=far.table.cpu())
+        held = torch.randperm(chunk.end // 4, generator=make.generator)[: size - 3]
+        entries[slot, : len(held)], true = held, held < chunk.start // 4
+        copy_rows(far.store, far.locate(slot, held[true]), store, staging + slot * size + true.nonzero()[:, 0])
+    table = torch.zeros(make.slots, 1, dtype=torch.int32, device=make.device)
+    near = Paged(RowStore(store.data.to(make.device), form), table, 4 * len(store.data) * PAGE_ROWS, 4)
+    hands, staged = (
+        make.integers(0, size, make.slots),
+        make.unused(len(history.store.data) * PAGE_ROWS, dtype=torch.int32),
+    )
+    working, out = WorkingSet(near, staging, staging, entries.to(make.device), hands, staged), torch.zeros_like(picks)
+
+    def outputs() -> dict[str, Output]:
+        rows = read_rows(near.store, out[out != PAD].long())  # back ends may stage a row at different places
+        parts = {"rows": rows, "pads": (out == PAD).int(), "entries": working.entries, "hands": hands}
+        return {name: Output(part, 0) for name, part in parts.items()}
+
+    moved = 2 * int(make.visible(4).clamp_max(count)[make.last].sum()) * form.row_bytes + _size(picks, out)
+    return Case("bring_rows", (picks, make.batch, history, working, out), outputs, 0, moved)
 
 
 def _overlap_state(make: Operands, form: RowFormat) -> OverlapState:
@@ -360,7 +240,7 @@ def _compress(ratio: int, index: bool, make: Operands) -> Case:
                 state.running[slot] = torch.nan
         kept = {"running": Output(state.running)}
     args = (raw, make.normal(ratio, width), make.norm(form.dim), make.rotation(), make.batch, state, rows, index)
-    moved = _size(raw) + make.rows // ratio * _row_bytes(form)
+    moved = _size(raw) + make.rows // ratio * form.row_bytes
     return Case("compress_store", args, lambda: {"rows": _stored(rows), **kept}, 3 * raw.numel(), moved)
 
 
@@ -382,7 +262,7 @@ def _index_scores(make: Operands) -> Case:
     def outputs() -> dict[str, Output]:
         return {"scores": Output(out.cpu().masked_fill(torch.arange(out.shape[1]) >= make.visible(4)[:, None], 0))}
 
-    moved = _size(q) + 4 * total + sum(chunk.end // 4 for chunk in make.sequences.values()) * _row_bytes(form)
+    moved = _size(q) + 4 * total + sum(chunk.end // 4 for chunk in make.sequences.values()) * form.row_bytes
     return Case("index_scores", (q, weights, make.batch, keys, out), outputs, 2 * heads * INDEX_DIM * total, moved)
 
 
@@ -442,6 +322,7 @@ CASES: dict[str, Callable[[Operands], Case]] = {
     "attention_window": partial(_attention, 0),
     "attention_picked": partial(_attention, 4),
     "attention_whole": partial(_attention, 128),
+    "bring_rows": _bring_rows,
     "compress_c4": partial(_compress, 4, False),
     "compress_c128": partial(_compress, 128, False),
     "compress_index": partial(_compress, 4, True),

@@ -152,6 +152,22 @@ class Paged:
 
 
 @dataclass(frozen=True)
+class WorkingSet:
+    """Device copies of some of a history's rows, where that lies in host memory.
+
+    Slot s has the places from `first + s * size`. They keep its latest decode picks, and are refilled in turn.
+    Longer chunks pick too much to keep: they use the first `staging` places, which every layer overwrites.
+    """
+
+    rows: Paged  # one block, the same for every slot, so a row's number is its place
+    staging: int
+    first: int
+    entries: Tensor  # int32 [slots, size]: the history entry at each place, or PAD
+    hands: Tensor  # int32 [slots]: whose turn it is
+    staged: Tensor  # int32 scratch, one for each location of the history's store
+
+
+@dataclass(frozen=True)
 class OverlapState:
     """What a C4 compressor keeps of earlier steps: raw float32 values [0] and scores [1], without `ape`.
 

@@ -17,7 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv4.kernels.operands import Batch, CompressorState, Experts, Mixer, Norm, Paged, Residual, Routed, Weight
+from dsv4.kernels.operands import (
+    Batch,
+    CompressorState,
+    Experts,
+    Mixer,
+    Norm,
+    Paged,
+    Residual,
+    Routed,
+    Weight,
+    WorkingSet,
+)
 from dsv4.kernels.rows import RowFormat
 
 SCORE_BYTES = 256 << 20
@@ -109,15 +120,34 @@ class Kernels:
         span: int,
         history: Paged | None,
         picks: Tensor | None,
+        working: WorkingSet | None = None,
     ) -> Tensor:
         """RMS-normalise and rotate each head of strided q [T, H, dim], attend, and rotate the result back.
 
         One softmax covers float32 `sink` [H], the last `span` window rows up to the row's own, and
         the history entries in `picks` [T, k], or without picks all that the row can see.
         A stored row is both key and value, and both sources have one format. Pad rows give zeros.
+        With `working`, the picked rows are read from there, as many at a time as it can stage.
         """
         out = q.new_empty(q.shape)
-        self._run(self.backend.attention, q, eps, sink, rotation, batch, window, span, history, picks, out)
+        if working is None:
+            self._run(self.backend.attention, q, eps, sink, rotation, batch, window, span, history, picks, out)
+            return out
+        assert history and picks is not None
+        height = working.staging // picks.shape[1]
+        for first in range(0, len(q), height):
+            rows = slice(first, first + height)
+            sources = window, span, working.rows, self.bring_rows(picks[rows], batch[rows], history, working)
+            self._run(self.backend.attention, q[rows], eps, sink, rotation[rows], batch[rows], *sources, out[rows])
+        return out
+
+    def bring_rows(self, picks: Tensor, batch: Batch, history: Paged, working: WorkingSet) -> Tensor:
+        """Translate `select`'s picks to places in `working`, copying the rows that it lacks, each once.
+
+        Entries from the step's start on count as lacking: this step's writes went to `history` alone.
+        """
+        out = torch.empty_like(picks)
+        self._run(self.backend.bring_rows, picks, batch, history, working, out)
         return out
 
     # Compressor

@@ -39,6 +39,10 @@ class RowFormat:
         return cls(name, dim, *sizes[name])
 
     @property
+    def row_bytes(self) -> int:
+        return self.value_bytes + self.scale_bytes
+
+    @property
     def page_bytes(self) -> int:
         scale_records = -(-PAGE_ROWS * self.scale_bytes // self.value_bytes)
         return (PAGE_ROWS + scale_records) * self.value_bytes

@@ -52,5 +52,5 @@ class Attention:
 
         q = queries[:, :width].unflatten(1, (config.num_attention_heads, config.head_dim))
         eps, span = config.rms_norm_eps, config.sliding_window
-        out = ops.attention(q, eps, self.attn_sink, rotation, batch, cache.window, span, history, picks)
+        out = ops.attention(q, eps, self.attn_sink, rotation, batch, cache.window, span, history, picks, cache.working)
         return ops.linear(ops.linear(out.flatten(1), self.wo_a), self.wo_b)

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate, repeat
 
 import torch
 from torch import Tensor
 
-from dsv4.kernels.operands import CompressorState, OnlineState, OverlapState, Paged
-from dsv4.kernels.rows import RowFormat, RowStore
+from dsv4.kernels.operands import PAD, CompressorState, OnlineState, OverlapState, Paged, WorkingSet
+from dsv4.kernels.rows import PAGE_ROWS, RowFormat, RowStore
+from dsv4.model.blocks import Blocks
 from dsv4.model.config import ModelConfig
+from dsv4.model.host_memory import HostMemory
 
 SWA, C4, C128 = "swa", "c4", "c128"
 LEAF_OF_RATIO = {4: C4, 128: C128}
 RING = 8
 """Tokens that a C4 compressor keeps: an entry pools eight."""
+STAGED_TOKENS = 512
+"""Under HiSparse, so many prefill rows have their picks on the device at once."""
 
 
 @dataclass(frozen=True)
@@ -26,19 +31,25 @@ class CacheSpec:
     kv: RowFormat
     index: RowFormat
     strides: Mapping[str, int]
+    working_rows: int = 0  # HiSparse: C4 rows lie on the host, and each sequence has so many a layer on the device
 
     def block_bytes(self, config: ModelConfig) -> dict[str, int]:
         """The size of one block of each leaf, over all layers."""
-        kv, index = (form.value_bytes + form.scale_bytes for form in (self.kv, self.index))
+        kv, index = self.kv.row_bytes, self.index.row_bytes
         layers, c4, c128 = len(config.compress_ratios), *map(config.compress_ratios.count, (4, 128))
         resume = c4 * 4 * 2 * (self.kv.dim + self.index.dim) * 4
         per_128 = {SWA: layers * 128 * kv, C4: c4 * 32 * (kv + index), C128: c128 * kv}
         return {leaf: per_128[leaf] * stride // 128 + resume * (leaf == SWA) for leaf, stride in self.strides.items()}
 
+    def remote_bytes(self, config: ModelConfig) -> int:
+        """The part of a C4 block that lies on the host."""
+        return config.compress_ratios.count(4) * self.strides[C4] // 4 * self.kv.row_bytes if self.working_rows else 0
+
     def slot_bytes(self, config: ModelConfig) -> int:
-        """The size of one sequence's running compressor states."""
+        """The size of one sequence's running compressor states and working set."""
         c4, c128 = map(config.compress_ratios.count, (4, 128))
-        return 4 * (c4 * RING * 4 * (self.kv.dim + self.index.dim) + c128 * 3 * self.kv.dim)
+        states = 4 * (c4 * RING * 4 * (self.kv.dim + self.index.dim) + c128 * 3 * self.kv.dim)
+        return states + c4 * self.working_rows * (self.kv.row_bytes + 4)
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,7 @@ class LayerCache:
     window: Paged
     history: Destination | None = None
     index: Destination | None = None
+    working: WorkingSet | None = None
 
 
 class ModelCache:
@@ -73,41 +85,75 @@ class ModelCache:
         width = -(-max_len // min(spec.strides.values()))
         self.tables = torch.zeros(len(spec.strides), slots, width, dtype=torch.int32, device=device)
         """Block tables [leaf, slot, index], the leaves in the order of `spec.strides`."""
-        self.layers = [self._layer(ratio) for ratio in config.compress_ratios]
+        self.leaves = {leaf: Blocks() for leaf in spec.strides}
+        ratios = config.compress_ratios
+        kinds = {ratio: iter(self._layers(ratio, ratios.count(ratio))) for ratio in dict.fromkeys(ratios)}
+        self.layers = [next(kinds[ratio]) for ratio in ratios]
+        self._working_entries: Tensor | None = None
+        if spec.working_rows:
+            self._add_working_sets([at for at, ratio in enumerate(ratios) if ratio == 4], config.index_topk)
 
-    def _layer(self, ratio: int) -> LayerCache:
-        """Choose the layer's destinations. This is the only place that knows of layouts."""
-        spec, window_rows = self.spec, self._rows(SWA, 1)
-        if not ratio:
-            return LayerCache(self._paged(self._store(window_rows, spec.kv), SWA, 1))
-        leaf = LEAF_OF_RATIO[ratio]
-        rows = self._rows(leaf, ratio)
-        if spec.unified:
-            store = self._store(window_rows + rows, spec.kv)
-            window, history = self._paged(store, SWA, 1), self._paged(store, leaf, ratio, base=window_rows)
+    def begin(self, slot: int) -> None:
+        """Give a slot to a new sequence."""
+        if self._working_entries is not None:
+            self._working_entries[:, slot] = PAD
+
+    def _layers(self, ratio: int, count: int) -> list[LayerCache]:
+        """Choose the destinations of all layers of one kind. This is the only place that knows of layouts."""
+        spec, leaf, remote = self.spec, LEAF_OF_RATIO.get(ratio), ratio == 4 and self.spec.working_rows > 0
+        if leaf and spec.unified and not remote:
+            windows, histories = self._stores(count, spec.kv, {SWA: 1, leaf: ratio})
         else:
-            window = self._paged(self._store(window_rows, spec.kv), SWA, 1)
-            history = self._paged(self._store(rows, spec.kv), leaf, ratio)
+            (windows,) = self._stores(count, spec.kv, {SWA: 1})
+            if not leaf:
+                return list(map(LayerCache, windows))
+            (histories,) = self._stores(count, spec.kv, {leaf: ratio}, remote)
         if ratio == 128:
-            return LayerCache(window, Destination(history, OnlineState(self._floats(self.slots, 3, spec.kv.dim))))
-        keys = self._paged(self._store(rows, spec.index), leaf, ratio)
+            states = map(OnlineState, self._floats(count, self.slots, 3, spec.kv.dim))
+            return list(map(LayerCache, windows, map(Destination, histories, states)))
+        (keys,) = self._stores(count, spec.index, {C4: ratio})
         # The Hadamard transform only spreads outliers before rounding; it leaves exact scores as they are.
-        index = Destination(keys, self._overlap(spec.index.dim, window), hadamard=spec.index.name != "float32")
-        return LayerCache(window, Destination(history, self._overlap(spec.kv.dim, window)), index)
+        hadamard = repeat(spec.index.name != "float32")
+        indexes = map(Destination, keys, self._overlaps(spec.index.dim, windows), hadamard)
+        return list(
+            map(LayerCache, windows, map(Destination, histories, self._overlaps(spec.kv.dim, windows)), indexes)
+        )
 
-    def _rows(self, leaf: str, ratio: int) -> int:
-        return self.blocks[leaf] * self.spec.strides[leaf] // ratio
-
-    def _store(self, rows: int, row_format: RowFormat) -> RowStore:
-        return RowStore.allocate(rows, row_format, self.device)
-
-    def _paged(self, store: RowStore, leaf: str, ratio: int, base: int = 0) -> Paged:
-        return Paged(store, self.tables[list(self.spec.strides).index(leaf)], self.spec.strides[leaf], ratio, base)
+    def _stores(
+        self, count: int, form: RowFormat, ratios: Mapping[str, int], remote: bool = False
+    ) -> list[list[Paged]]:
+        """A store for each of `count` layers, which the leaves in `ratios` share. Returns each leaf's views of them."""
+        strides = self.spec.strides
+        *bases, rows = accumulate((self.blocks[leaf] * strides[leaf] // ratios[leaf] for leaf in ratios), initial=0)
+        shape = count, -(-rows // PAGE_ROWS), form.page_bytes
+        if remote:
+            stack = HostMemory(shape, self.device).on_device()
+        else:
+            stack = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        stores, views = [RowStore(data, form) for data in stack], []
+        for (leaf, ratio), base in zip(ratios.items(), bases, strict=True):
+            self.leaves[leaf].add_rows(stack, form, base, strides[leaf] // ratio)
+            table = self.tables[list(strides).index(leaf)]
+            views.append([Paged(store, table, strides[leaf], ratio, base) for store in stores])
+        return views
 
     def _floats(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def _overlap(self, dim: int, window: Paged) -> OverlapState:
-        return OverlapState(
-            self._floats(self.slots, RING, 2, 2 * dim), self._floats(self.blocks[SWA], 4, 2, dim), window
-        )
+    def _overlaps(self, dim: int, windows: list[Paged]) -> Iterator[OverlapState]:
+        resume = self._floats(len(windows), self.blocks[SWA], 4, 2, dim)
+        self.leaves[SWA].add_states(resume)
+        return map(OverlapState, self._floats(len(windows), self.slots, RING, 2, 2 * dim), resume, windows)
+
+    def _add_working_sets(self, layers: list[int], picks: int) -> None:
+        def integers(value: int, *shape: int) -> Tensor:
+            return torch.full(shape, value, dtype=torch.int32, device=self.device)
+
+        staging, size = STAGED_TOKENS * picks, self.slots * self.spec.working_rows
+        total = staging + len(layers) * size
+        rows = Paged(RowStore.allocate(total, self.spec.kv, self.device), integers(0, self.slots, 1), 4 * total, 4)
+        self._working_entries = integers(PAD, len(layers), self.slots, self.spec.working_rows)
+        staged = integers(0, self.blocks[C4] * self.spec.strides[C4] // 4)
+        for number, (at, entries) in enumerate(zip(layers, self._working_entries, strict=True)):
+            working = WorkingSet(rows, staging, staging + number * size, entries, integers(0, self.slots), staged)
+            self.layers[at] = replace(self.layers[at], working=working)

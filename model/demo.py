@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SPECIAL_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "model_type": "deepseek_v4",
     "vocab_size": 256 + len(SPECIAL_TOKENS),
     "eos_token_id": 1,

@@ -9,20 +9,9 @@ from statistics import median
 import torch
 
 from dsv4.kernels import twin
-from dsv4.kernels.cases import (
-    CASES,
-    FLASH,
-    NATIVE,
-    PRO,
-    Chunk,
-    Operands,
-    Output,
-    Setting,
-    Shapes,
-    decoding,
-    differences,
-)
+from dsv4.kernels.cases import CASES, Output, differences
 from dsv4.kernels.ops import Kernels
+from dsv4.kernels.seeded import FLASH, NATIVE, PRO, Chunk, Operands, Setting, Shapes, decoding
 from dsv4.model.weights import activation_dtype
 from dsv4.worker.check_table import Device, Result
 from dsv4.worker.check_timing import Timer

@@ -102,7 +102,10 @@ def _generation(cached: bool, engine: Engine) -> Result:
     tokens = [token for output in outputs for token in output.tokens]
     logprobs = [entry.value for output in outputs for entry in output.logprobs]
     error = float((torch.tensor(logprobs) - torch.tensor(CASE["logprobs"])).abs().max())
-    hit, reusable = outputs[-1].cached_tokens, (len(CASE["prompt"]) - 1) // STRIDE_UNIT * STRIDE_UNIT * cached
+    hit, reusable = (
+        next(each.reuse.cached_tokens for each in outputs if each.reuse),
+        (len(CASE["prompt"]) - 1) // STRIDE_UNIT * STRIDE_UNIT * cached,
+    )
     faults = {
         "the tokens are not the reference's": tokens != CASE["tokens"],
         f"log-probabilities are off by more than {TOLERANCE}": not error <= TOLERANCE,

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from dsv4.kernels.ops import Kernels
-from dsv4.model.cache import ModelCache
+from dsv4.model.cache import CacheSpec, ModelCache
 from dsv4.model.checkpoint import Checkpoint
 from dsv4.model.config import ModelConfig, SetupError
 from dsv4.model.v4 import Model
@@ -16,6 +16,7 @@ from dsv4.worker.cache import PrefixCache
 from dsv4.worker.graphs import Graphs
 from dsv4.worker.group import Solo
 from dsv4.worker.messages import Load, Logprob, Output, Request
+from dsv4.worker.mover import Mover
 from dsv4.worker.pace import Pace, RankState
 from dsv4.worker.runner import Launched, Runner
 from dsv4.worker.sampler import FAILED
@@ -38,7 +39,8 @@ def check_setup(folder: Path, settings: EngineSettings, dp_size: int) -> None:
     Model(config, Weights(Checkpoint(folder).headers, meta, settings.precision), Kernels.for_device(meta), group)
     spec, on_gpu = memory.cache_spec(config, settings), settings.device == "cuda"
     megabytes = settings.cache_mb or (1 << 20 if on_gpu else memory.CPU_CACHE_MB)  # a GPU's is known only on it
-    memory.plan_cache(config, spec, memory.Limits.of(settings, on_gpu), megabytes * memory.MB, settings.max_model_len)
+    limits, host = memory.Limits.of(settings, on_gpu), settings.host_cache_mb * memory.MB
+    memory.plan_cache(config, spec, limits, megabytes * memory.MB, settings.max_model_len, host)
 
 
 class Engine:
@@ -58,9 +60,11 @@ class Engine:
         weights.load(checkpoint.read, f"Loading rank {self.group.rank} of {self.group.size}")
         self.group.connect(self.device)
 
-        plan = memory.plan_cache(config, spec, self.limits, self._cache_budget(settings, model), settings.max_model_len)
+        budget, host = self._cache_budget(settings, model, spec), settings.host_cache_mb * memory.MB
+        plan = memory.plan_cache(config, spec, self.limits, budget, settings.max_model_len, host)
         self.max_model_len = plan.max_model_len
-        cache = ModelCache(config, spec, plan.blocks, self.limits.sequences, plan.max_model_len, self.device)
+        cache = ModelCache(config, spec, plan.capacity.blocks, self.limits.sequences, plan.max_model_len, self.device)
+        self.mover = Mover(cache, plan.capacity.host_blocks)
         graphs = Graphs(model, cache, self.limits.buckets, plan.max_model_len) if settings.graphs else None
         self.runner = Runner(model, cache, graphs)
         if warm_rows := model.ops.backend.WARM_ROWS:  # the largest step too, so that too little memory shows now
@@ -69,7 +73,7 @@ class Engine:
             ):
                 self.runner.warm_up(rows, plan.max_model_len)
 
-        self.cache = PrefixCache(plan.geometry, plan.blocks, settings.prefix_cache)
+        self.cache = PrefixCache(plan.geometry, plan.capacity, settings.prefix_cache)
         self.scheduler = Scheduler(self.cache, self.limits.sequences, self.limits.batch_tokens)
         self.group_idle = True
         """No rank had a request at the last step."""
@@ -84,10 +88,14 @@ class Engine:
 
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
+        self._move()
 
     def step(self) -> list[Output]:
         """With overlap, the outputs are the previous step's: this one runs on while the caller handles them."""
+        if self.cache.arriving and self.mover.has_fetched():
+            self.cache.land()
         plan = self.scheduler.schedule(self._pace.prefill_tokens)
+        self._move()
         state = sum(plan.counts), len(plan.counts), plan.decodes, self.scheduler.wants_prefill(plan)
         ranks = [RankState(*values) for values in self.group.agree([*state, bool(self.scheduler.sequences)])]
         self.group_idle = not any(rank.busy for rank in ranks)
@@ -100,21 +108,22 @@ class Engine:
             launched, self._in_flight = self._in_flight, launched
         outputs = list(self._finish(launched)) if launched else []
         self.scheduler.commit(plan)
+        self._move()
         return outputs
 
     def load(self) -> Load:
-        scheduler = self.scheduler
-        left = sum(each.length - each.computed - 1 for each in scheduler.sequences.values())
-        used = max(1 - pool.available / pool.size for pool in self.cache.pools.values())
-        steps = self.runner.replayed_steps, self.runner.eager_steps
-        return Load(len(scheduler.running), len(scheduler.waiting), left, used, *steps, scheduler.preemptions)
+        runner = self.runner
+        return self.scheduler.load()._replace(replayed_steps=runner.replayed_steps, eager_steps=runner.eager_steps)
+
+    def _move(self) -> None:
+        self.mover.run(self.cache.tiers.take_moves())
 
     def _finish(self, step: Launched) -> Iterator[Output]:
         step.wait()
         live = self.scheduler.sequences
         for sequence, scores in step.prompt_scores:
             if live.get(sequence.request.id) is sequence:
-                yield Output(sequence.request.id, sequence.cached or 0, prompt_logprobs=scores.read())
+                yield Output(sequence.request.id, prompt_logprobs=scores.read())
         if step.tokens is None:
             return
         logprobs = step.scores.read() if step.scores else [None] * len(step.sampled)
@@ -126,21 +135,24 @@ class Engine:
                 yield output
 
     def _accept(self, sequence: Sequence, token: int, logprob: Logprob | None) -> Output:
-        request, cached = sequence.request, sequence.cached or 0
+        request = sequence.request
+        reuse = sequence.reuse if len(sequence.tokens) == len(request.prompt) else None
         if not request.max_tokens:
-            return Output(request.id, cached, finish="length")
+            return Output(request.id, finish="length", reuse=reuse)
         if token == FAILED:
             error = "no token can be sampled: every one is masked, or the logits are not finite"
-            return Output(request.id, cached, finish="failed", error=error)
+            return Output(request.id, finish="failed", error=error)
         logprobs = []
         if logprob and (top := request.logprobs) is not None:
             logprobs = [Logprob(logprob.value, logprob.top_tokens[:top], logprob.top_values[:top])]
-        return Output(request.id, cached, [token], logprobs, finish=sequence.append(token, self.config.eos_token_ids))
+        finish = sequence.append(token, self.config.eos_token_ids)
+        return Output(request.id, [token], logprobs, finish=finish, reuse=reuse)
 
-    def _cache_budget(self, settings: EngineSettings, model: Model) -> int:
+    def _cache_budget(self, settings: EngineSettings, model: Model, spec: CacheSpec) -> int:
         if settings.cache_mb or self.device.type != "cuda":
             return (settings.cache_mb or memory.CPU_CACHE_MB) * memory.MB
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         scratch = memory.scratch_bytes(self.config, self.limits, self.group.size, model.dtype.itemsize)
+        scratch += memory.host_scratch_bytes(self.config, spec, self.limits, settings.host_cache_mb)
         return int(free - (1 - settings.gpu_memory_fraction) * total) - scratch

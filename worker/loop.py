@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from dsv4.worker.engine import Engine
-from dsv4.worker.messages import Output, Report, Request, RequestError
+from dsv4.worker.messages import Command, Flush, Output, Report, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +20,11 @@ class EngineLoop:
     ) -> None:
         """Both callbacks run on the engine's thread: `report` after each step, and `failed` as its last act."""
         self._engine, self._report, self._failed = engine, report, failed
-        self._inbox: deque[Request | str] = deque()
+        self._inbox: deque[Command] = deque()
         threading.Thread(target=self._run, args=(threads,), name="engine", daemon=True).start()
 
-    def submit(self, commands: Iterable[Request | str]) -> None:
-        """Requests to start, and the IDs of requests to abort. Any thread may call this."""
+    def submit(self, commands: Iterable[Command]) -> None:
+        """Any thread may call this."""
         self._inbox.extend(commands)
         self._engine.group.wake()
 
@@ -38,7 +38,7 @@ class EngineLoop:
             while True:
                 taken, outputs = self._take_commands()
                 outputs += engine.step()
-                self._report(Report(taken, outputs, engine.cache.take_events(), engine.load()))
+                self._report(Report(taken, outputs, engine.cache.tiers.take_changes(), engine.load()))
                 if engine.group_idle:
                     engine.group.sleep(lambda: bool(self._inbox))
         except Exception as error:
@@ -53,6 +53,9 @@ class EngineLoop:
                 self._engine.abort(command)
                 continue
             taken.append(command.id)
+            if isinstance(command, Flush):
+                self._engine.cache.flush()
+                continue
             try:
                 self._engine.add(command)
             except RequestError as error:

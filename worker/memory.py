@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from dsv4.kernels.ops import SCORE_BYTES
 from dsv4.kernels.rows import RowFormat
-from dsv4.model.cache import C4, C128, SWA, CacheSpec
+from dsv4.model.cache import C4, C128, STAGED_TOKENS, SWA, CacheSpec
 from dsv4.model.config import ModelConfig, SetupError
 from dsv4.worker.prefix import Geometry, Leaf
 from dsv4.worker.settings import EngineSettings
+from dsv4.worker.tiers import Capacity
 
 MB = 1 << 20
 CPU_CACHE_MB = 512
@@ -17,8 +18,10 @@ SCORING_ROWS = 256
 WORKSPACE_BYTES = 64 * MB
 """What an op may take for itself, whatever its size."""
 TOP_K_SHORTLIST = 4096
-RESUME_SHARE = 0.25
-"""Resume points' part of the memory that running windows leave."""
+WINDOW_SHARE = 0.25
+"""The most of a small cache that running sequences' windows take."""
+MOVE_BYTES = 128 * MB
+"""The most that one copy to the host stages."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Limits:
 @dataclass(frozen=True)
 class CachePlan:
     geometry: Geometry
-    blocks: dict[str, int]
+    capacity: Capacity
     max_model_len: int
 
 
@@ -67,7 +70,12 @@ def cache_spec(config: ModelConfig, settings: EngineSettings) -> CacheSpec:
     strides = {SWA: settings.swa_stride} | {
         leaf: size for leaf, ratio, size in leaves if ratio in config.compress_ratios
     }
-    return CacheSpec(settings.kv_layout == "unified", kv, index, strides)
+    working_rows = (settings.hisparse_rows or 2 * config.index_topk) if settings.hisparse else 0
+    if settings.hisparse and C4 not in strides:
+        raise SetupError("hisparse is on, but this model has no C4 layer")
+    if 0 < working_rows < config.index_topk:
+        raise SetupError(f"hisparse_rows is {working_rows}; it must be at least index_topk, {config.index_topk}")
+    return CacheSpec(settings.kv_layout == "unified", kv, index, strides, working_rows)
 
 
 def geometry(config: ModelConfig, spec: CacheSpec) -> Geometry:
@@ -79,34 +87,49 @@ def geometry(config: ModelConfig, spec: CacheSpec) -> Geometry:
 
 
 def plan_cache(
-    config: ModelConfig, spec: CacheSpec, limits: Limits, budget: int, max_model_len: int | None
+    config: ModelConfig, spec: CacheSpec, limits: Limits, budget: int, max_model_len: int | None, host_budget: int = 0
 ) -> CachePlan:
-    """Split `budget` bytes among the running states, the windows and the history."""
+    """Split `budget` bytes among the running states, the running windows, and what history and resume points share."""
     if max_model_len and max_model_len > config.max_position_embeddings:
         raise SetupError(f"max_model_len {max_model_len} is over the model's {config.max_position_embeddings}")
     shape, sizes = geometry(config, spec), spec.block_bytes(config)
-    window = shape.gapped[0]
+    window, least_units = shape.gapped[0], math.ceil((max_model_len or 1) / shape.unit)
+    need = f"max_model_len {max_model_len}" if max_model_len else "the shortest request"
     unit_bytes = sum(sizes[leaf.name] * shape.unit // leaf.stride for leaf in shape.solid)
+    remote_bytes = spec.remote_bytes(config) * shape.unit // spec.strides.get(C4, 1)
+    # Under HiSparse the device has one number for each row's location, in place of the row.
+    near_bytes = unit_bytes - remote_bytes + (shape.unit if remote_bytes else 0)
     # A sequence holds its window and the block it writes; with unequal strides, the last boundary's tail too.
     fewest = window.tail * (1 if shape.unit == window.stride else 2) + 1
-    states = limits.sequences * spec.slot_bytes(config)
-    least_history = math.ceil((max_model_len or 1) / shape.unit) * unit_bytes
-    if budget < (needed := states + fewest * sizes[SWA] + least_history):
+    rest = budget - limits.sequences * spec.slot_bytes(config)
+    if (short := fewest * sizes[SWA] + least_units * near_bytes - rest) > 0:
         raise SetupError(
-            f"a cache of {max(budget, 0) // MB} MB is too small: "
-            f"{f'max_model_len {max_model_len}' if max_model_len else 'the shortest request'} needs "
-            f"{math.ceil(needed / MB)} MB. Raise cache_mb (on a GPU, dp_size), or lower max_model_len or max_num_seqs"
+            f"a cache of {max(budget, 0) // MB} MB is too small: {need} needs {math.ceil((budget + short) / MB)} MB. "
+            "Raise cache_mb (on a GPU, dp_size), or lower max_model_len or max_num_seqs"
         )
+    if not shape.solid:
+        return CachePlan(shape, Capacity({SWA: rest // sizes[SWA]}), max_model_len or config.max_position_embeddings)
+    if host_budget < (least := least_units * remote_bytes or unit_bytes * bool(host_budget)):
+        raise SetupError(f"host_cache_mb is too small: {need} needs {math.ceil(least / MB)} MB")
 
-    rest = budget - states
     running = (limits.sequences * fewest + math.ceil(limits.batch_tokens / window.stride)) * sizes[SWA]
-    share = min(running + RESUME_SHARE * max(rest - running, 0), rest / 2, rest - least_history) if unit_bytes else rest
-    blocks = {SWA: max(int(share // sizes[SWA]), fewest)}
-    tokens = (
-        (rest - blocks[SWA] * sizes[SWA]) // unit_bytes * shape.unit if unit_bytes else config.max_position_embeddings
+    windows = max(int(min(running, WINDOW_SHARE * rest, rest - least_units * near_bytes) // sizes[SWA]), fewest)
+    units, host_units = (rest - windows * sizes[SWA]) // near_bytes, host_budget // unit_bytes
+    if remote_bytes:
+        units, host_units = min(units, host_budget // remote_bytes), 0
+    blocks, host_blocks = (
+        {leaf.name: count * shape.unit // leaf.stride for leaf in shape.solid if count} for count in (units, host_units)
     )
-    blocks |= {leaf.name: tokens // leaf.stride for leaf in shape.solid}
-    return CachePlan(shape, blocks, max_model_len or min(tokens, config.max_position_embeddings))
+    home = max(shape.solid, key=lambda leaf: sizes[leaf.name] / leaf.stride).name
+    capacity = Capacity({SWA: windows} | blocks, {SWA: (home, math.ceil(sizes[SWA] / sizes[home]))}, host_blocks)
+    return CachePlan(shape, capacity, max_model_len or min(units * shape.unit, config.max_position_embeddings))
+
+
+def host_scratch_bytes(config: ModelConfig, spec: CacheSpec, limits: Limits, host_budget: int) -> int:
+    """The device memory that rows pass through on their way to and from the host."""
+    if spec.working_rows:
+        return config.index_topk * (STAGED_TOKENS * spec.kv.row_bytes + 12 * limits.batch_tokens)
+    return 8 * MOVE_BYTES if host_budget else 0
 
 
 def scratch_bytes(config: ModelConfig, limits: Limits, dp_size: int, activation_bytes: int) -> int:

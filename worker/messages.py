@@ -1,9 +1,15 @@
 """What goes into and comes out of an engine. Plain data: msgpack carries each as an array."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 MAX_LOGPROBS = 20
+MISS_CAUSES = ("history_evicted", "resume_point_missing", "placed_elsewhere")
+GONE, DEVICE, HOST = range(3)
+
+Changes = Mapping[str, Mapping[bytes, int]]
+"""For each leaf, the keys that have moved, and the tier that each is in now."""
+NO_CHANGES: Changes = {}
 
 
 class RequestError(ValueError):
@@ -27,6 +33,9 @@ class Request(NamedTuple):
     score_prompt: bool = False  # report the prompt's log-probabilities too
     ignore_eos: bool = False
     cache_salt: str = ""
+    # What the router knows, to explain a miss:
+    once_cached: int = 0  # some worker has had this many of the prompt's tokens
+    passed_up: int = 0  # another worker has this many more of them than this one
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         if not self.prompt:
@@ -55,16 +64,44 @@ class Logprob(NamedTuple):
     top_values: Sequence[float]
 
 
+class Flush(NamedTuple):
+    """An order to empty the cache."""
+
+    id: str
+
+
+Command = Request | Flush | str
+"""A string is the ID of a request to abort."""
+
+
+class Reuse(NamedTuple):
+    """What became of prompt tokens. The last three count those that had been cached, and were computed again."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    from_host: int = 0  # part of those
+    history_evicted: int = 0
+    resume_point_missing: int = 0
+    placed_elsewhere: int = 0
+
+    def details(self) -> dict[str, object]:
+        missed = {cause: getattr(self, cause) for cause in MISS_CAUSES}
+        return {"cached_tokens": self.cached_tokens, "from_host": self.from_host, "missed": missed}
+
+    def plus(self, other: Sequence[int]) -> "Reuse":
+        return Reuse(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+
 class Output(NamedTuple):
     """What one step adds to a request."""
 
     id: str
-    cached_tokens: int = 0
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprob] = ()
     prompt_logprobs: Sequence[Logprob] = ()  # those of the prompt's next tokens, from its second on
     finish: str | None = None  # "stop" or "length"; or, with `error`, "refused" or "failed"
     error: str | None = None
+    reuse: Reuse | None = None  # with the first token
 
 
 class Load(NamedTuple):
@@ -72,21 +109,17 @@ class Load(NamedTuple):
     waiting: int = 0
     prefill_tokens: int = 0  # still to compute, over all of them
     cache_used: float = 0.0  # the fullest pool's share that running sequences hold
+    computed_tokens: int = 0  # this and the rest count from the worker's start
+    reuse: Reuse = Reuse()
+    preemptions: int = 0
     replayed_steps: int = 0
     eager_steps: int = 0
-    preemptions: int = 0
-
-
-class CacheEvent(NamedTuple):
-    leaf: str
-    key: bytes
-    gained: bool
 
 
 class Report(NamedTuple):
     """All that one step changed."""
 
-    taken: Sequence[str] = ()  # requests that `load` counts from now on
+    taken: Sequence[str] = ()  # requests that `load` counts from now on, and flushes that are done
     outputs: Sequence[Output] = ()
-    events: Sequence[CacheEvent] = ()
+    changes: Changes = NO_CHANGES
     load: Load = Load()

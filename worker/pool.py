@@ -1,62 +1,90 @@
-"""One leaf's blocks: each is free, in use, or cached and waiting to be reused or evicted."""
+"""Equal blocks of one memory: each is free, in use, or cached and waiting to be reused or evicted."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
-from dsv4.worker.messages import CacheEvent
+Label = tuple[str, bytes]
+"""What a cached entry holds: a leaf's name, and a key."""
 
 
 class BlockPool:
-    def __init__(self, leaf: str, size: int, events: list[CacheEvent]) -> None:
-        self.leaf, self.size = leaf, size
+    """An entry is one block or several, and goes by its first."""
+
+    def __init__(self, name: str, size: int, evicted: Callable[[Label, list[int], bool], None]) -> None:
+        """`evicted` is told an entry's label, its blocks and whether it was superseded, before they are reused."""
+        self.name, self.size = name, size
         self.free = list(reversed(range(size)))
-        self.by_key: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self.unused = size
+        """Blocks that are free or could be evicted."""
+        self.reserved = 0
+        """How many of those are promised. A promise evicts nothing until it is taken up."""
+        self._evicted = evicted
         self._users = [0] * size
-        self._unused: OrderedDict[int, None] = OrderedDict()  # cached blocks with no user, oldest first
-        self._events = events
+        self._labels: dict[int, Label] = {}
+        self._wide: dict[int, list[int]] = {}
+        # Cached entries with no user, oldest first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._superseded: OrderedDict[int, None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return len(self.free) + len(self._unused)
+        return self.unused - self.reserved
 
-    def is_unused(self, key: bytes) -> bool:
-        return self.by_key[key] in self._unused
+    def blocks(self, entry: int) -> list[int]:
+        return self._wide.get(entry) or [entry]
 
-    def allocate(self) -> int:
-        if not self.free:
-            self._evict()
-        block = self.free.pop()
-        self._users[block] = 1
-        return block
+    def in_use(self, entry: int) -> bool:
+        return self._users[entry] > 0
 
-    def acquire(self, key: bytes) -> int:
-        block = self.by_key[key]
-        self._users[block] += 1
-        self._unused.pop(block, None)
-        return block
+    def allocate(self, count: int = 1) -> int:
+        """A new entry with one user."""
+        while len(self.free) < count:
+            superseded = bool(self._superseded)
+            victim = next(iter(self._superseded or self._idle))
+            self._evicted(self._labels[victim], self.blocks(victim), superseded)
+            self.forget(victim)
+        entry = self.free.pop()
+        if count > 1:
+            self._wide[entry] = [entry, *(self.free.pop() for _ in range(count - 1))]
+        self._users[entry] = 1
+        self.unused -= count
+        return entry
 
-    def release(self, block: int) -> None:
-        assert self._users[block] > 0, f"{self.leaf} block {block} was released twice"
-        self._users[block] -= 1
-        if not self._users[block]:
-            if block in self._key_of:
-                self._unused[block] = None
+    def acquire(self, entry: int) -> None:
+        if not self._users[entry]:
+            self._unqueue(entry)
+            self.unused -= len(self.blocks(entry))
+        self._users[entry] += 1
+
+    def release(self, entry: int) -> None:
+        assert self._users[entry] > 0, f"{self.name} block {entry} was released twice"
+        self._users[entry] -= 1
+        if not self._users[entry]:
+            self.unused += len(self.blocks(entry))
+            if entry in self._labels:
+                self._idle[entry] = None
             else:
-                self.free.append(block)
+                self._free(entry)
 
-    def publish(self, block: int, key: bytes) -> int:
-        """Offer a full block for reuse. Returns the block to go on with: an equal one, if that was cached first."""
-        if key not in self.by_key:
-            self.by_key[key], self._key_of[block] = block, key
-            self._events.append(CacheEvent(self.leaf, key, True))
-            return block
-        first = self.acquire(key)
-        self.release(block)
-        return first
+    def keep(self, entry: int, label: Label) -> None:
+        """Cache an entry that is in use: it will outlast its users."""
+        self._labels[entry] = label
 
-    def _evict(self) -> None:
-        block, _ = self._unused.popitem(last=False)
-        key = self._key_of.pop(block)
-        del self.by_key[key]
-        self.free.append(block)
-        self._events.append(CacheEvent(self.leaf, key, False))
+    def forget(self, entry: int) -> None:
+        """Undo `keep`. Its users, if any, go on with it."""
+        del self._labels[entry]
+        if not self._users[entry]:
+            self._unqueue(entry)
+            self._free(entry)
+
+    def requeue(self, entry: int, superseded: bool) -> None:
+        """Make a cached entry the last to be evicted, or one of the first."""
+        if not self._users[entry]:
+            self._unqueue(entry)
+            (self._superseded if superseded else self._idle)[entry] = None
+
+    def _unqueue(self, entry: int) -> None:
+        del (self._idle if entry in self._idle else self._superseded)[entry]
+
+    def _free(self, entry: int) -> None:
+        self.free += self._wide.pop(entry, [entry])

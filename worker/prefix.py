@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from array import array
-from collections.abc import Container, Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from hashlib import blake2b
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 KEY_BYTES = 16
-EARLY_POINT = 512
-"""A second resume point lies this far before a prompt's last, for prompts that come back with another ending."""
-SPARSE_POINTS = 8192
+
+
+def as_array(tokens: Sequence[int]) -> array[int]:
+    if not isinstance(tokens, list):
+        return array("I", tokens)
+    packed = array("I")
+    packed.fromlist(tokens)  # nearly twice as fast as the constructor
+    return packed
 
 
 class Hashes:
@@ -19,19 +26,43 @@ class Hashes:
 
     def __init__(self, tokens: Sequence[int], salt: str = "") -> None:
         self._tokens = tokens
-        self._root = hashlib.sha256(salt.encode()).digest()[:KEY_BYTES]
+        self._root = blake2b(salt.encode()).digest()[:KEY_BYTES]
         self._chains: dict[int, list[bytes]] = {}
 
     def chain(self, stride: int) -> list[bytes]:
         """The key of each whole block."""
         keys = self._chains.setdefault(stride, [])
         if (len(keys) + 1) * stride <= len(self._tokens):
-            data = array("I", self._tokens[len(keys) * stride :]).tobytes()
+            data = as_array(self._tokens[len(keys) * stride :] if keys else self._tokens).tobytes()
             key, size = keys[-1] if keys else self._root, 4 * stride
             for end in range(size, len(data) + 1, size):
-                key = hashlib.sha256(key + data[end - size : end]).digest()[:KEY_BYTES]
+                key = blake2b(key + data[end - size : end]).digest()[:KEY_BYTES]
                 keys.append(key)
         return keys
+
+    def key_at(self, boundary: int, stride: int) -> bytes:
+        """The key of the block that ends there."""
+        return self.chain(stride)[boundary // stride - 1]
+
+    def common(self, other: Hashes, stride: int) -> int:
+        """How many tokens two lists share, in whole blocks."""
+        ours, theirs = self.chain(stride), other.chain(stride)
+        return stride * bisect_left(range(min(len(ours), len(theirs))), True, key=lambda at: ours[at] != theirs[at])
+
+
+Count = Callable[[Sequence[bytes], int, Container[bytes]], int]
+"""How many of a chain's first keys are present, up to a limit."""
+
+
+def count_each(keys: Sequence[bytes], most: int, present: Container[bytes]) -> int:
+    return len(list(takewhile(present.__contains__, islice(keys, most))))
+
+
+def count_by_halves(keys: Sequence[bytes], most: int, present: Container[bytes]) -> int:
+    """Good for a prediction: chains are evicted from their ends, so a gap is rare."""
+    if not most or keys[most - 1] in present:
+        return most
+    return bisect_left(keys, True, 0, most, key=lambda key: key not in present)
 
 
 class Leaf(NamedTuple):
@@ -51,6 +82,10 @@ class Hit(NamedTuple):
     history: int = 0  # the solid leaves reach this far
     replay: bool = False  # there is no resume point at `start`: rows before `history` only rebuild the window
 
+    def is_exact_at(self, point: int) -> bool:
+        """Whether a sequence that starts from this hit has the true window at `point`."""
+        return not self.replay or point >= self.history
+
 
 class Geometry:
     """A combination of leaves. `replay` is how many tokens rebuild the tails from history alone; 0 if none do."""
@@ -61,27 +96,22 @@ class Geometry:
         self.gapped = [leaf for leaf in self.leaves if leaf.tail]
         self.replay = replay if self.solid else 0
         self.unit = math.lcm(*(leaf.stride for leaf in self.leaves))
+        self.coarsest = max(self.solid or self.leaves, key=lambda leaf: leaf.stride)
         self.grain = math.gcd(*(leaf.stride for leaf in self.leaves))
 
-    def find(self, hashes: Hashes, limit: int, held: Mapping[str, Container[bytes]]) -> Hit:
+    def find(self, hashes: Hashes, limit: int, held: Mapping[str, Container[bytes]], count: Count = count_each) -> Hit:
         """The best hit of at most `limit` tokens. The limit applies first: last, it could land on no resume point."""
         reach = limit
         for leaf in self.solid:
-            keys, present = hashes.chain(leaf.stride), held[leaf.name]
-            missing = (index for index in range(reach // leaf.stride) if keys[index] not in present)
-            reach = next(missing, reach // leaf.stride) * leaf.stride
+            reach = leaf.stride * count(hashes.chain(leaf.stride), reach // leaf.stride, held[leaf.name])
         reach -= reach % self.unit
 
         floor = max(reach - self.replay, 0) if self.replay else 0
-        tails = [(leaf, hashes.chain(leaf.stride), held[leaf.name]) for leaf in self.gapped]
-        for point in range(reach, max(floor - 1, 0), -self.unit):
-            if all(keys[index] in present for leaf, keys, present in tails for index in leaf.tail_at(point)):
-                return Hit(point, reach if self.solid else point)
+        points: Sequence[int] = range(reach, max(floor - 1, 0), -self.unit)
+        for name, stride, tail in self.gapped:
+            keys, present = hashes.chain(stride), held[name]
+            for back in range(1, tail + 1):
+                points = [at for at in points if at < back * stride or keys[at // stride - back] in present]
+        if points:
+            return Hit(points[0], reach if self.solid else points[0])
         return Hit(floor, reach if self.solid else 0, replay=floor > 0)
-
-    def resume_points(self, length: int, hit: Hit) -> list[int]:
-        """Where a prompt leaves resume points. Each costs about 950 tokens of history, so they are few."""
-        last = (length - 1) // self.unit * self.unit
-        wanted = {last, last - EARLY_POINT, hit.history, *range(SPARSE_POINTS, last, SPARSE_POINTS)}
-        points = {point - point % self.unit for point in wanted}
-        return sorted(point for point in points if point > hit.start and not (hit.replay and point < hit.history))

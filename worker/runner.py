@@ -53,11 +53,12 @@ class Runner:
 
     def prepare(self, plan: Plan) -> tuple[np.ndarray, Tensor]:
         """Bring the device's tables up to date. Returns the sequences' slots, and the rows on the device."""
-        for sequence in plan.admitted:
+        for sequence in plan.begun:
             assert sequence.lease
             slot, hit = sequence.lease.slot, sequence.lease.hit
             self._bounds[:, slot] = hit.start if hit.replay else 0, hit.history
             self.sampler.assign(slot, sequence.request)
+            self.cache.begin(slot)
         if plan.table_updates:
             updates = to_device(np.array([(*at, block) for at, block in plan.table_updates.items()]).T, self.device)
             self.cache.tables[updates[0], updates[1], updates[2]] = updates[3].int()

@@ -2,11 +2,12 @@
 
 from bisect import insort
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
-from dsv4.worker.cache import PrefixCache, TableUpdates
-from dsv4.worker.messages import Request, RequestError
+from dsv4.worker.cache import PrefixCache
+from dsv4.worker.lease import TableUpdates
+from dsv4.worker.messages import Load, Request, RequestError, Reuse
 from dsv4.worker.sequence import Sequence
 
 by_arrival = attrgetter("arrival")
@@ -20,7 +21,7 @@ class Plan:
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     decodes: int = 0  # the first so many lacked a single row
-    admitted: list[Sequence] = field(default_factory=list)
+    begun: list[Sequence] = field(default_factory=list)  # these have their first rows in their slots
     table_updates: TableUpdates = field(default_factory=dict)
 
     def add(self, sequence: Sequence, rows: int) -> None:
@@ -39,14 +40,19 @@ class Scheduler:
         self.running: list[Sequence] = []  # both by arrival
         self.waiting: list[Sequence] = []
         self.free_slots = list(reversed(range(slots)))
-        self.preemptions = 0
+        self.preemptions = self.computed_tokens = 0
+        self.reuse = Reuse()
+        self._coming: dict[int, set[bytes]] = {}  # the points that running prefills will leave
         self._arrivals = count()
 
     def add(self, request: Request) -> None:
         if request.id in self.sequences:
             raise RequestError(f"request {request.id} is running already")
-        sequence = self.sequences[request.id] = Sequence(request, next(self._arrivals))
+        sequence = Sequence(request, next(self._arrivals))
         sequence.computed = self.cache.find(sequence.hashes, sequence.hit_limit).start
+        if self.cache.enabled:
+            self._share_prefix(sequence)
+        self.sequences[request.id] = sequence
         self.waiting.append(sequence)
 
     def remove(self, request_id: str) -> None:
@@ -64,10 +70,11 @@ class Scheduler:
         plan.decodes = len(plan.counts)
         budget = self.max_batch_tokens - plan.decodes
         budget = budget if prefill_tokens is None else min(budget, prefill_tokens)
-        # After a preemption memory is short, and a newcomer would only be the next victim.
-        newcomers = self.waiting[: len(self.free_slots)] if self.preemptions == preemptions else []
-        if budget and (prefilling or newcomers):
-            self._schedule_prefills(plan, sorted(prefilling + newcomers, key=by_arrival), budget)
+        if prefilling or self.waiting:
+            # After a preemption memory is short, and a newcomer would only be the next victim.
+            self._schedule_prefills(plan, prefilling, budget, admit=self.preemptions == preemptions)
+            self.cache.fetch(each.lease for each in self.running if each.lease and each.lease.absent)
+        self.computed_tokens += sum(plan.counts)
         if plan.counts:  # a plan without rows may never be launched, and the updates would be lost with it
             plan.table_updates = self.cache.take_table_updates()
         return plan
@@ -76,7 +83,14 @@ class Scheduler:
         """Whether the step after `plan` could have prefill rows."""
         if self.waiting and self.free_slots:
             return True
-        return len(self.running) > plan.decodes and any(each.computed + 1 < each.length for each in self.running)
+        return len(self.running) > plan.decodes and any(each.computed < len(each.tokens) for each in self.running)
+
+    def load(self) -> Load:
+        left = sum(each.length - each.computed - 1 for each in self.sequences.values())
+        used = max(1 - pool.available / pool.size for pool in self.cache.tiers.pools.values())
+        return Load(
+            len(self.running), len(self.waiting), left, used, self.computed_tokens, self.reuse, self.preemptions
+        )
 
     def commit(self, plan: Plan) -> None:
         """Tell the cache of a launched step's rows, once the tokens that they were computed from are known."""
@@ -87,12 +101,12 @@ class Scheduler:
                 self.cache.commit(lease, sequence.computed)
 
     def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
-        """Give a row to each sequence that lacks only one, and return the others."""
+        """Give a row to each sequence that has begun and lacks only one, and return the others."""
         prefilling = []
         for sequence in self.running:  # preemption shortens this list from its end only
             lease = sequence.lease
             assert lease
-            if sequence.computed + 1 < sequence.length:
+            if sequence.computed + 1 < sequence.length or sequence.computed == lease.hit.start:
                 prefilling.append(sequence)
             elif sequence.length < sequence.final_length and len(plan.counts) < self.max_batch_tokens:
                 while sequence.lease and lease.room < sequence.length and not self.cache.grow(lease, sequence.length):
@@ -101,46 +115,87 @@ class Scheduler:
                     plan.add(sequence, 1)
         return prefilling
 
-    def _schedule_prefills(self, plan: Plan, queue: list[Sequence], budget: int) -> None:
+    def _share_prefix(self, sequence: Sequence) -> None:
+        """Have the deepest prefix that a newcomer shares with unfinished prompts end in a resume point."""
+        unit = self.cache.geometry.unit
+        most, shared = sequence.hit_limit // unit * unit, {}
+        for other in self.sequences.values():
+            passed = other.lease.committed if other.lease else 0
+            if passed + unit <= len(other.request.prompt):
+                point = min(sequence.hashes.common(other.hashes, unit), most)
+                if point > max(passed, sequence.computed):
+                    shared[other] = point
+        if shared:
+            sequence.computed = point = max(shared.values())
+            sharers = [sequence, *(other for other in shared if shared[other] == point)]
+            for each in sharers:
+                each.branches.add(point)
+            self.cache.expect_branch(sequence.hashes, point, (each.lease for each in sharers if each.lease))
+
+    def _follows(self, sequence: Sequence) -> bool:
+        """Whether a running prefill is computing more of a waiting sequence's prompt than is cached."""
+        unit = self.cache.geometry.unit
+        return not sequence.lease and any(
+            sequence.computed <= point <= sequence.hit_limit and sequence.hashes.key_at(point, unit) in keys
+            for point, keys in self._coming.items()
+        )
+
+    def _expect_points(self, sequence: Sequence) -> None:
+        for point, key in self.cache.coming_points(sequence.lease) if sequence.lease and self.waiting else ():
+            self._coming.setdefault(point, set()).add(key)
+
+    def _schedule_prefills(self, plan: Plan, prefilling: list[Sequence], budget: int, admit: bool) -> None:
         """The oldest goes first, but leaves up to half the budget to those that have less left than it."""
 
         def left(sequence: Sequence) -> int:
             return sequence.length - sequence.computed
 
+        self._coming.clear()
+        for sequence in prefilling:
+            self._expect_points(sequence)
+        ready = [each for each in prefilling if each.lease and not each.lease.pending]
+        newcomers = islice((each for each in self.waiting if not self._follows(each)), len(self.free_slots) * admit)
+        if not budget or not (queue := sorted([*ready, *newcomers], key=by_arrival)):
+            return
+
         oldest, others = queue[0], sorted(queue[1:], key=left)
         spared = min(sum(left(other) for other in others if left(other) < left(oldest)), budget // 2)
-        rows = self._prefill(plan, oldest, budget - spared)
-        while not rows and oldest.lease and not plan.counts and self.running[-1] is not oldest:
-            self._preempt_youngest()  # nothing else moves, so nothing else will free memory
-            rows, others = self._prefill(plan, oldest, budget), []
-        budget -= rows
+        budget -= self._prefill(plan, oldest, budget - spared)
         for other in others:
-            if budget and (rows or other.lease):  # while the oldest waits for memory, no newcomer takes it
+            # While the oldest waits for memory, no newcomer takes it.
+            if budget and (other.lease or oldest.lease) and not self._follows(other):
                 budget -= self._prefill(plan, other, budget)
+        while ready and not plan.counts and not self.cache.arriving and self.running[-1] is not ready[0]:
+            self._preempt_youngest()  # nothing moves, so nothing else will free memory
+            self._prefill(plan, ready[0], budget)
 
     def _prefill(self, plan: Plan, sequence: Sequence, most: int) -> int:
         """Schedule as many rows as fit, admitting the sequence if it waits."""
         if not sequence.lease:
-            self._admit(plan, sequence)
-        if not sequence.lease:
+            self._admit(sequence)
+        if not sequence.lease or sequence.lease.pending:
             return 0
         rows = min(most, sequence.length - sequence.computed)
         while rows and not self.cache.grow(sequence.lease, sequence.computed + rows):
             rows //= 2
         if rows:
+            if sequence.computed == sequence.lease.hit.start:
+                plan.begun.append(sequence)
             plan.add(sequence, rows)
         return rows
 
-    def _admit(self, plan: Plan, sequence: Sequence) -> None:
+    def _admit(self, sequence: Sequence) -> None:
         hit = self.cache.find(sequence.hashes, sequence.hit_limit)
-        sequence.lease = self.cache.open(self.free_slots[-1], sequence.hashes, sequence.length, hit)
+        sequence.lease = self.cache.open(self.free_slots[-1], sequence.hashes, sequence.length, hit, sequence.branches)
         if sequence.lease:
             self.free_slots.pop()
             sequence.computed = hit.start
-            sequence.cached = hit.start if sequence.cached is None else sequence.cached
+            if not sequence.reuse.prompt_tokens:
+                sequence.reuse = sequence.explain(sequence.lease)
+                self.reuse = self.reuse.plus(sequence.reuse)
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=by_arrival)
-            plan.admitted.append(sequence)
+            self._expect_points(sequence)
 
     def _preempt_youngest(self) -> None:
         victim = self.running[-1]

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Container
 
-from dsv4.worker.cache import Lease
-from dsv4.worker.messages import Request
+from dsv4.worker.lease import Lease
+from dsv4.worker.messages import Request, Reuse
 from dsv4.worker.prefix import Hashes
 
 
@@ -13,13 +13,14 @@ class Sequence:
 
     __slots__ = (
         "arrival",
-        "cached",
+        "branches",
         "computed",
         "final_length",
         "hashes",
         "lease",
         "length",
         "request",
+        "reuse",
         "scored",
         "tokens",
     )
@@ -36,13 +37,25 @@ class Sequence:
         """Rows that are cached, or launched. While it waits, this is an estimate."""
         self.scored = 0 if request.score_prompt else self.length - 1
         """Prompt rows whose log-probability of the next token is not wanted any more."""
-        self.cached: int | None = None
+        self.branches: set[int] = set()
+        """Where other prompts in the queue part from this one."""
+        self.reuse = Reuse()
+        """Set when it is first admitted."""
         self.lease: Lease | None = None
 
     @property
     def hit_limit(self) -> int:
         """The last row is always computed, for its logits; and so is every row still to be scored."""
         return self.scored if self.scored < len(self.request.prompt) - 1 else len(self.tokens) - 1
+
+    def explain(self, lease: Lease) -> Reuse:
+        """Why the hit is no longer. A token has one cause: first the router's choice, then the missing point."""
+        request, hit = self.request, lease.hit
+        missed = max(min(request.once_cached, self.hit_limit), hit.history) - hit.start
+        elsewhere = min(request.passed_up, missed)
+        no_point = min(hit.history - hit.start, missed - elsewhere)
+        evicted = missed - elsewhere - no_point
+        return Reuse(len(request.prompt), hit.start, lease.from_host, evicted, no_point, elsewhere)
 
     def append(self, token: int, eos: Container[int]) -> str | None:
         """Take a sampled token. Returns the reason to finish, if there is one."""

@@ -21,6 +21,9 @@ class EngineSettings:
     prefill_delay_steps: int = 16
     cache_mb: int | None = None
     gpu_memory_fraction: float = 0.92
+    host_cache_mb: int = 0
+    hisparse: bool = False
+    hisparse_rows: int | None = None
     kv_layout: Literal["split", "unified"] = "split"
     kv_format: Literal["auto", "fp8", "bf16"] = "auto"
     indexer_format: Literal["auto", "fp4", "fp8", "bf16"] = "auto"
@@ -36,11 +39,17 @@ class EngineSettings:
             name, value = field.name, getattr(self, field.name)
             if get_origin(field.type) is Literal and value not in get_args(field.type):
                 raise SetupError(f"{name} is {value!r}; use one of {', '.join(get_args(field.type))}")
-            if type(value) is int and value < (least := int(name != "prefill_delay_steps")):
+            if type(value) is int and value < (least := int(name not in ("prefill_delay_steps", "host_cache_mb"))):
                 raise SetupError(f"{name} is {value}; it must be at least {least}")
             if name.endswith("_stride") and value % STRIDE_UNIT:
                 raise SetupError(f"{name} is {value}; it must be a multiple of {STRIDE_UNIT}")
             if name.endswith("_format") and value != "auto" and self.precision == "float32":
                 raise SetupError(f"{name} is {value}, but precision float32 rounds no cache row; drop one of the two")
+        if self.hisparse and not self.host_cache_mb:
+            raise SetupError("hisparse keeps C4 rows in host memory; give it some with host_cache_mb")
+        if self.hisparse_rows and not self.hisparse:
+            raise SetupError("hisparse_rows is set, but hisparse is off")
+        if self.host_cache_mb and not (self.prefix_cache or self.hisparse):
+            raise SetupError("host_cache_mb is set, but prefix_cache is off, so nothing would use it")
         if not 0 < self.gpu_memory_fraction <= 1:
             raise SetupError(f"gpu_memory_fraction is {self.gpu_memory_fraction}; it must be above 0 and at most 1")

@@ -10,6 +10,7 @@ from typing import Any
 from dsv4.cluster.bench.settings import DEFAULT_CONCURRENCY, Settings
 from dsv4.cluster.bench.trace import Trace
 from dsv4.cluster.bench.workloads import MultiTurn, Random, SharedPrefix, Workload
+from dsv4.cluster.outputs import check_outputs, write
 from dsv4.model.config import SetupError
 
 WORKLOADS: dict[str, Any] = {kind.name: kind for kind in (Random, SharedPrefix, MultiTurn, Trace)}
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     workload = _workload(args)
     options = {"api_key": os.environ.get("OPENAI_API_KEY")} | _given(args, Settings)
-    _check_outputs(args)
+    check_outputs(args)
 
     # These bring in aiohttp and NumPy, which `dsv4 --help` should not wait for.
     from dsv4.cluster.bench.plot import plot
@@ -66,9 +67,9 @@ def run(args: argparse.Namespace) -> int:
         report = interrupt.report
     print(table(report))
     if args.json:
-        _write(args.json, json.dumps(report, indent=1) + "\n")
+        write(args.json, json.dumps(report, indent=1) + "\n")
     if args.plot:
-        _write(args.plot, plot(report))
+        write(args.plot, plot(report))
     return 130 if report["interrupted"] else int(report["requests"]["failed"] > 0)
 
 
@@ -86,23 +87,3 @@ def _workload(args: argparse.Namespace) -> Workload:
     if kind is Trace and not args.trace:
         raise SetupError("--workload trace needs --trace FILE")
     return kind(**own)
-
-
-def _check_outputs(args: argparse.Namespace) -> None:
-    """Before the run, so that a slip in a path does not cost its results."""
-    if args.plot and args.plot.suffix.lower() != ".svg":
-        raise SetupError(f"the plot is an SVG picture; name it so, not {args.plot}")
-    taken = {args.trace.resolve()} if args.trace else set()
-    for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise SetupError(f"cannot write {path}; name a file in a folder that exists and is writable")
-        if path.resolve() in taken:
-            raise SetupError(f"{path} is given twice, and would be overwritten; name another file")
-        taken.add(path.resolve())
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None

@@ -1,15 +1,12 @@
 """A report as an SVG picture of four charts."""
 
-import math
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import Any
 
 from dsv4.cluster.bench.report import Report
 from dsv4.cluster.bench.table import MISSING, cache_hits, title
+from dsv4.cluster.svg import BLUE, GREEN, HEIGHT, RED, WIDTH, ceiling, grid, picture, text
 
-WIDTH, HEIGHT = 390, 190  # of one chart's axes
-BLUE, GREEN, RED, GREY = "#2166ac", "#1b9e77", "#d6352b", "#dddddd"
 BINS = 60
 
 
@@ -25,17 +22,15 @@ def plot(report: Report) -> str:
     requests = report["requests"]
     summary = f"{requests['completed']} completed, {requests['failed']} failed. Cache hits: {cache_hits(report)}"
     parts = [
-        '<svg xmlns="http://www.w3.org/2000/svg" width="980" height="640" viewBox="0 0 980 640"'
-        ' font-family="sans-serif" font-size="11"><rect width="980" height="640" fill="white"/>',
-        _text(20, 28, title(report), "start", 'font-size="14" font-weight="bold"'),
-        _text(20, 48, summary, "start", f'font-size="12" fill="{RED if requests["failed"] else "black"}"'),
+        text(20, 28, title(report), "start", 'font-size="14" font-weight="bold"'),
+        text(20, 48, summary, "start", f'font-size="12" fill="{RED if requests["failed"] else "black"}"'),
     ]
     for index, (heading, marks) in enumerate(charts):
         parts.append(f'<g transform="translate({75 + index % 2 * 480} {105 + index // 2 * 280})">')
-        parts.append(_text(0, -20, heading, "start", 'font-size="12" font-weight="bold"'))
-        parts += list(marks) or [_text(WIDTH / 2, HEIGHT / 2, MISSING if done else "no request completed")]
+        parts.append(text(0, -20, heading, "start", 'font-size="12" font-weight="bold"'))
+        parts += list(marks) or [text(WIDTH / 2, HEIGHT / 2, MISSING if done else "no request completed")]
         parts.append("</g>")
-    return "\n".join([*parts, "</svg>\n"])
+    return picture(980, 640, parts)
 
 
 def _throughput(done: Sequence[dict[str, Any]], end: float) -> Iterator[str]:
@@ -49,8 +44,8 @@ def _throughput(done: Sequence[dict[str, Any]], end: float) -> Iterator[str]:
         for at in range(int(first / step), min(int(last / step) + 1, BINS)):
             overlap = min(last, (at + 1) * step) - max(first, at * step)
             rates[at] += record["output_tokens"] * overlap / (last - first) / step
-    top, right = _ceiling(max(rates)), _ceiling(end)
-    yield from _grid(top)
+    top, right = ceiling(max(rates)), ceiling(end)
+    yield from grid(top)
     yield from _time_axis(right)
     for at, rate in enumerate(rates):
         yield _bar(at * step / right * WIDTH, step / right * WIDTH, rate / top)
@@ -59,8 +54,8 @@ def _throughput(done: Sequence[dict[str, Any]], end: float) -> Iterator[str]:
 def _first_tokens(done: Sequence[dict[str, Any]], end: float) -> Iterator[str]:
     if not done:
         return
-    top, right = _ceiling(max(record["ttft_ms"] for record in done)), _ceiling(end)
-    yield from _grid(top)
+    top, right = ceiling(max(record["ttft_ms"] for record in done)), ceiling(end)
+    yield from grid(top)
     yield from _time_axis(right)
     for record in done:
         x, y = record["start_s"] / right * WIDTH, HEIGHT * (1 - record["ttft_ms"] / top)
@@ -72,36 +67,19 @@ def _percentiles(values: dict[str, float] | None) -> Iterator[str]:
     if not values:
         return
     shown = {name: value for name, value in values.items() if name.startswith("p")}
-    top, slot = _ceiling(max(shown.values())), WIDTH / len(shown)
-    yield from _grid(top)
+    top, slot = ceiling(max(shown.values())), WIDTH / len(shown)
+    yield from grid(top)
     for index, (name, value) in enumerate(shown.items()):
         yield _bar((index + 0.15) * slot, 0.7 * slot, value / top)
-        yield _text((index + 0.5) * slot, HEIGHT * (1 - value / top) - 4, f"{value:,.{int(value < 1000)}f}")
-        yield _text((index + 0.5) * slot, HEIGHT + 16, name)
-
-
-def _ceiling(value: float) -> float:
-    """The end of an axis that covers `value` in five round steps."""
-    unit = 10 ** math.floor(math.log10(value)) if value > 0 else 1
-    return next(unit * factor for factor in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5, 10) if unit * factor >= value)
-
-
-def _grid(top: float) -> Iterator[str]:
-    for step in range(6):
-        y = HEIGHT * (1 - step / 5)
-        yield f'<path d="M0 {y:.1f}H{WIDTH}" stroke="{GREY}"/>'
-        yield _text(-6, y + 4, f"{top * step / 5:,.10g}", "end")
+        yield text((index + 0.5) * slot, HEIGHT * (1 - value / top) - 4, f"{value:,.{int(value < 1000)}f}")
+        yield text((index + 0.5) * slot, HEIGHT + 16, name)
 
 
 def _time_axis(right: float) -> Iterator[str]:
-    yield from (_text(WIDTH * step / 5, HEIGHT + 16, f"{right * step / 5:,g}") for step in range(6))
-    yield _text(WIDTH / 2, HEIGHT + 34, "seconds into the run")
+    yield from (text(WIDTH * step / 5, HEIGHT + 16, f"{right * step / 5:,g}") for step in range(6))
+    yield text(WIDTH / 2, HEIGHT + 34, "seconds into the run")
 
 
 def _bar(x: float, width: float, share: float) -> str:
     height = HEIGHT * share
     return f'<rect x="{x:.1f}" y="{HEIGHT - height:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{BLUE}"/>'
-
-
-def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{escape(text)}</text>'

@@ -20,6 +20,10 @@ class Trace:
     name: ClassVar[str] = "trace"
 
     def plan(self, requests: int, rng: random.Random) -> list[Conversation]:
+        return self.read(requests)
+
+    def read(self, requests: int | None) -> list[Conversation]:
+        """The first so many lines, in order of arrival."""
         try:
             with open(self.trace, encoding="utf-8-sig", errors="replace") as file:
                 lines = list(islice(((number, line) for number, line in enumerate(file, 1) if line.strip()), requests))

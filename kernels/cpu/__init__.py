@@ -7,9 +7,11 @@ from dsv4.kernels.cpu.hyper import hc_mix
 from dsv4.kernels.cpu.indexer import index_query, index_scores, top_k
 from dsv4.kernels.cpu.moe import lookup_experts, route, run_experts
 from dsv4.kernels.cpu.runtime import join
+from dsv4.kernels.twin.working_set import bring_rows  # HiSparse saves a CPU nothing, so it has no kernel
 
 __all__ = [
     "attention",
+    "bring_rows",
     "compress_store",
     "gated_linear",
     "hc_mix",

@@ -12,7 +12,8 @@ from dsv4.kernels.cpu.vectors import Four, combine, fill, hadamard, rotate
 from dsv4.kernels.operands import PAD, Batch, Paged
 from dsv4.kernels.rows import RowFormat
 
-KEYS = 16
+KEYS, ROWS = 32, 8
+"""Keys that are decoded at a time, and the most rows of a sequence that share them."""
 
 
 @kernel
@@ -52,11 +53,25 @@ def _gain(low: Four, high: Four, key: int, low_gains: Vector, high_gains: Vector
     return fma(larger(low[key], zero), low_gains, larger(high[key], zero) * high_gains)
 
 
+@inline
+def _score_tile(tile: F32, count: int, dim: int, gains: F32, heads: int, sums: F32) -> None:
+    """Heads lie along the vectors, so that ReLU and the weights apply before anything is summed across lanes."""
+    fill(sums, KEYS, 0)
+    for head in range(0, heads, 16):
+        a, b = load(gains + head), load(gains + head + LANES)
+        for key in range(0, count, 4):
+            low, high = combine(tile + key * dim, dim, gains + heads + head * dim, 16, dim)
+            first, second = _gain(low, high, 0, a, b), _gain(low, high, 1, a, b)
+            add_totals(sums + key, (first, second, _gain(low, high, 2, a, b), _gain(low, high, 3, a, b)))
+
+
 @kernel
 def _scores(
     task: int,
     scratch: F32,
     parts: int,
+    height: int,
+    total: int,
     q: F32,
     q_stride: int,
     heads: int,
@@ -67,46 +82,41 @@ def _scores(
     out: F32,
     out_stride: int,
 ) -> None:
-    row, dim, padded = task // parts, keys.dim, (heads + 15) // 16 * 16
-    visible = (rows.position[row] + 1) // keys.ratio
-    begin, end = visible * (task % parts) // parts, visible * (task % parts + 1) // parts
-    if begin == end:
-        return
-    # Heads lie along the vectors, so that ReLU and the weights apply before anything is summed across lanes.
-    sums, tile = scratch, scratch + KEYS
-    gains = tile + KEYS * dim
-    queries = gains + padded
-    fill(tile, KEYS * dim + padded * (1 + dim), 0)
-    for head in range(heads):
-        gains[head] = weights[row * weight_stride + head]
-        for at in range(dim):
-            queries[((head >> 4) * dim + at) * 16 + (head & 15)] = q[row * q_stride + head * dim + at]
-    for first in range(begin, end, KEYS):
-        count = min(KEYS, end - first)
-        for key in range(count):
-            read_row(keys, rows.slot[row] + 0, first + key, tile + key * dim)
-        fill(sums, KEYS, 0)
-        for head in range(0, padded, 16):
-            a, b = load(gains + head), load(gains + head + LANES)
-            for key in range(0, count, 4):
-                low, high = combine(tile + key * dim, dim, queries + head * dim, 16, dim)
-                add_totals(
-                    sums + key,
-                    (
-                        _gain(low, high, 0, a, b),
-                        _gain(low, high, 1, a, b),
-                        _gain(low, high, 2, a, b),
-                        _gain(low, high, 3, a, b),
-                    ),
-                )
-        for key in range(count):
-            out[row * out_stride + first + key] = sums[key]
+    part, dim, padded = task % parts, keys.dim, (heads + 15) // 16 * 16
+    sums, tile, size = scratch, scratch + KEYS, padded * (1 + dim)
+    queries = tile + KEYS * dim  # each row's weights, then its heads
+    top = task // parts * height
+    last = min(top + height, total)
+    while top < last:
+        bottom = top + 1
+        while bottom < last and rows.slot[bottom] == rows.slot[top]:
+            bottom += 1
+        visible = (rows.position[bottom - 1] + 1) // keys.ratio  # the earlier rows score a few entries in vain
+        begin, end = visible * part // parts, visible * (part + 1) // parts
+        fill(tile, KEYS * dim + (bottom - top) * size, 0)
+        for row in range(top, bottom if begin < end else top):
+            own = queries + (row - top) * size
+            for head in range(heads):
+                own[head] = weights[row * weight_stride + head]
+                for at in range(dim):
+                    own[padded + ((head >> 4) * dim + at) * 16 + (head & 15)] = q[row * q_stride + head * dim + at]
+        for first in range(begin, end, KEYS):
+            count = min(KEYS, end - first)
+            for key in range(count):
+                read_row(keys, rows.slot[top] + 0, first + key, tile + key * dim)
+            for row in range(top, bottom):
+                _score_tile(tile, count, dim, queries + (row - top) * size, padded, sums)
+                for key in range(count):
+                    out[row * out_stride + first + key] = sums[key]
+        top = bottom
 
 
 @Op
 def index_scores(q: Tensor, weights: Tensor, batch: Batch, keys: Paged, out: Tensor) -> Iterator[Stage]:
-    parts, queries = shares(len(q)), (q, q.stride(0), q.shape[1], weights, weights.stride(0))
-    yield _scores(len(q) * parts, parts, *queries, rows_of(batch), pages_of(keys), out, out.stride(0))
+    height = 1 if batch.decode else ROWS
+    parts = shares(tiles := -(-len(q) // height))
+    queries = q, q.stride(0), q.shape[1], weights, weights.stride(0)
+    yield _scores(tiles * parts, parts, height, len(q), *queries, rows_of(batch), pages_of(keys), out, out.stride(0))
 
 
 @inline

@@ -8,10 +8,12 @@ from dsv4.kernels.gpu.hyper import hc_mix
 from dsv4.kernels.gpu.indexer import index_query, index_scores, top_k
 from dsv4.kernels.gpu.routing import lookup_experts, route
 from dsv4.kernels.gpu.tiles import WARM_ROWS
+from dsv4.kernels.gpu.working_set import bring_rows
 
 __all__ = [
     "WARM_ROWS",
     "attention",
+    "bring_rows",
     "compress_store",
     "gated_linear",
     "hc_mix",

@@ -60,7 +60,7 @@ def norm_rotate_store(
 def _attend(
     query: tl.tensor, total: tl.tensor, peak: tl.tensor, mass: tl.tensor,
     data: tl.tensor, table: tl.tensor, table_width: tl.tensor, base: tl.tensor, BLOCK_ROWS: tl.constexpr,
-    slot: tl.tensor, picks: tl.tensor, first: tl.tensor, end: tl.tensor, visible: tl.tensor, KEYS: tl.constexpr,
+    slot: tl.tensor, picks: tl.tensor, first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr,
     FORMAT: tl.constexpr, DIM: tl.constexpr, RECORD: tl.constexpr, PAGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Add a source's rows from `first` up to `end`, or those at these places of `picks`, to a running softmax."""
@@ -70,7 +70,7 @@ def _attend(
         seen = row < end
         if picks is not None:
             row = tl.load(picks + row, seen, other=-1)
-            seen = (row >= 0) & (row < visible)
+            seen = row >= 0
         locations = locate(table, table_width, base, BLOCK_ROWS, slot, row, seen)
         keys = read_rows(data, locations, seen, query.dtype, FORMAT, DIM, RECORD, PAGE)
 
@@ -160,7 +160,7 @@ def _attention(
     first_step, end_step = part * part_steps, tl.minimum((part + 1) * part_steps, steps)
     total, peak, mass = _attend(
         query, total, peak, mass, window, window_table, window_width, window_base, WINDOW_ROWS, slot, None,
-        oldest + first_step * KEYS, tl.minimum(oldest + end_step * KEYS, position + 1), position + 1,
+        oldest + first_step * KEYS, tl.minimum(oldest + end_step * KEYS, position + 1),
         KEYS, FORMAT, DIM, RECORD, PAGE,
     )  # fmt: skip
     if history is not None:
@@ -169,7 +169,7 @@ def _attention(
         total, peak, mass = _attend(
             query, total, peak, mass, history, history_table, history_width, history_base, HISTORY_ROWS, slot, picks,
             tl.maximum(first_step - window_steps, 0) * KEYS, tl.minimum((end_step - window_steps) * KEYS, listed),
-            visible, KEYS, FORMAT, DIM, RECORD, PAGE,
+            KEYS, FORMAT, DIM, RECORD, PAGE,
         )  # fmt: skip
 
     if totals is None:

@@ -104,3 +104,22 @@ def write_rows(
         store(values.to(tl.pointer_type(tl.bfloat16)) + channel, x, mask)
     else:
         store(values.to(tl.pointer_type(tl.float32)) + channel, x, mask)
+
+
+@triton.jit
+def copy_rows(
+    data: tl.tensor, locations: tl.tensor, target: tl.tensor, places: tl.tensor, held: tl.tensor,
+    RECORD: tl.constexpr, SCALES: tl.constexpr, PAGE: tl.constexpr, WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copy the `held` rows to another store of their format, as they are."""
+    values, scales, at = _records(data, locations, RECORD, PAGE)
+    new_values, new_scales, new_at = _records(target, places, RECORD, PAGE)
+    word = tl.arange(0, WORDS)[None, :]
+    mask = held[:, None] & (word < RECORD // 4)
+    words = tl.load(values.to(tl.pointer_type(tl.int32)) + word, mask)
+    tl.store(new_values.to(tl.pointer_type(tl.int32)) + word, words, mask)
+    if SCALES:
+        byte = tl.arange(0, SCALES)[None, :]
+        tl.store(
+            new_scales + new_at * SCALES + byte, tl.load(scales + at * SCALES + byte, held[:, None]), held[:, None]
+        )

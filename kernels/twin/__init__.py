@@ -6,9 +6,11 @@ from dsv4.kernels.twin.dense import gated_linear, linear
 from dsv4.kernels.twin.hyper import hc_mix
 from dsv4.kernels.twin.indexer import index_query, index_scores, top_k
 from dsv4.kernels.twin.moe import lookup_experts, route, run_experts
+from dsv4.kernels.twin.working_set import bring_rows
 
 __all__ = [
     "attention",
+    "bring_rows",
     "compress_store",
     "gated_linear",
     "hc_mix",

@@ -109,3 +109,8 @@ def write_rows(store: RowStore, locations: Tensor, x: Tensor) -> None:
 def read_rows(store: RowStore, locations: Tensor) -> Tensor:
     parts = (records.index_select(0, index) for records, index in _records(store, locations))
     return _decode(store.format.name, *parts)
+
+
+def copy_rows(source: RowStore, locations: Tensor, target: RowStore, places: Tensor) -> None:
+    for (records, index), (new, at) in zip(_records(source, locations), _records(target, places), strict=True):
+        new.index_copy_(0, at, records.index_select(0, index))

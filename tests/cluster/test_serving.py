@@ -37,7 +37,12 @@ def test_status_and_models(server, mini):
 
 def test_prompts_spread_and_return_to_the_worker_that_has_their_prefix(server):
     wait_for(lambda: not server.requests())
-    homes = [server.complete(prompt(260, seed), max_tokens=1)[1] for seed in range(4)]
+    streams = [server.stream(prompt(260, seed), max_tokens=50_000) for seed in range(4)]
+    homes = [stream.headers["x-dsv4-worker"] for stream in streams]
+    for stream in streams:
+        with stream:
+            stream.readline()
+    wait_for(lambda: not server.requests())
     assert set(homes) == {worker["id"] for worker in server.workers()}
     for seed in (2, 2, 0, 3, 1):
         reply, worker = server.complete(prompt(260, seed) + prompt(9), max_tokens=1)

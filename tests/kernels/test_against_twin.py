@@ -7,8 +7,9 @@ import torch
 from kernel_cases import PRECISIONS, SMALL, STEPS, Backend
 
 from dsv4.kernels import twin
-from dsv4.kernels.cases import CASES, EXACT, NATIVE, Chunk, Operands, Output, Setting, decoding, differences
+from dsv4.kernels.cases import CASES, Output, differences
 from dsv4.kernels.gpu import experts, tiles
+from dsv4.kernels.seeded import EXACT, NATIVE, Chunk, Operands, Setting, decoding
 
 MATRICES = [name for name in CASES if "linear" in name]
 OTHERS = [name for name in CASES if name not in MATRICES]

@@ -11,10 +11,11 @@ import torch
 from triton_tools import TARGETS, intercepted_launches
 
 from dsv4.kernels import gpu
-from dsv4.kernels.cases import CASES, FLASH, NATIVE, PRO, Operands, Setting, decoding
+from dsv4.kernels.cases import CASES
+from dsv4.kernels.seeded import FLASH, NATIVE, PRO, Operands, Setting, decoding
 
 MULTIPLYING = {"_linear", "_gated_linear", "_experts_up", "_experts_down", "_attention", "_index_scores"}
-DECODE_LAUNCHES = {"hc_mix": 2, "hc_mix_head": 2, "run_experts": 3, "attention_whole": 2}
+DECODE_LAUNCHES = {"hc_mix": 2, "hc_mix_head": 2, "run_experts": 3, "attention_whole": 2, "bring_rows": 2}
 
 
 def builds(target, precision):

@@ -13,13 +13,14 @@ import triton.language as tl
 from kernel_cases import DEVICES, SMALL, STEPS
 
 from dsv4.kernels import twin
-from dsv4.kernels.cases import CASES, NATIVE, Operands, Setting, differences
+from dsv4.kernels.cases import CASES, differences
 from dsv4.kernels.cpu.paged import Pages, pages_of, read_row, write_row
 from dsv4.kernels.cpu.runtime import Program, kernel
 from dsv4.kernels.cpu.simd import F32, I64
 from dsv4.kernels.gpu import paged
 from dsv4.kernels.operands import Paged
 from dsv4.kernels.rows import RowFormat, RowStore
+from dsv4.kernels.seeded import NATIVE, Operands, Setting
 from dsv4.kernels.twin import quant
 
 E4M3 = [(code & 7) / 8 * 2**-6 if code < 8 else (1 + (code & 7) / 8) * 2 ** ((code >> 3) - 7) for code in range(127)]

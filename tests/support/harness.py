@@ -12,7 +12,7 @@ import torch
 from dsv4.kernels.operands import OnlineState
 from dsv4.model.synthetic import write_checkpoint
 from dsv4.worker.engine import Engine
-from dsv4.worker.messages import Request
+from dsv4.worker.messages import Request, Reuse
 from dsv4.worker.settings import EngineSettings
 
 ROOT = Path(__file__).parents[2]
@@ -81,9 +81,13 @@ class Result:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
-    cached: int = 0
+    reuse: Reuse = field(default_factory=Reuse)
     finish: str | None = None
     error: str | None = None
+
+    @property
+    def cached(self):
+        return self.reuse.cached_tokens
 
 
 def poison(engine):
@@ -91,13 +95,18 @@ def poison(engine):
     memory = engine.runner.cache
     free = {
         leaf: torch.tensor(pool.free, dtype=torch.int64, device=memory.device)
-        for leaf, pool in engine.cache.pools.items()
+        for leaf, pool in engine.cache.tiers.pools.items()
     }
     if last := getattr(engine, "poisoned", None):  # blocks that were free last time hold NaN still
         fresh = {leaf: blocks[~torch.isin(blocks, last[leaf])] for leaf, blocks in free.items()}
     engine.poisoned, free = free, fresh if last else free
     slots = engine.scheduler.free_slots
+    for pool in engine.cache.tiers.host.values():
+        engine.mover.host[pool.name].bytes[pool.free[-16:]] = 0xFF  # those that are next in line
     for layer in memory.layers:
+        if layer.working:
+            places = layer.working.first + torch.arange(layer.working.entries.numel(), device=memory.device)
+            fill_rows(layer.working.rows.store, places.view_as(layer.working.entries)[slots])
         fill_blocks(layer.window, free["swa"])
         for destination in filter(None, (layer.history, layer.index)):
             fill_blocks(destination.rows, free[f"c{destination.rows.ratio}"])
@@ -109,8 +118,12 @@ def poison(engine):
 
 
 def fill_blocks(paged, blocks):
-    data, form = paged.store.data, paged.store.format
-    rows = paged.base + (blocks[:, None] * paged.block_rows + torch.arange(paged.block_rows, device=data.device))
+    rows = torch.arange(paged.block_rows, device=blocks.device)
+    fill_rows(paged.store, paged.base + blocks[:, None] * paged.block_rows + rows)
+
+
+def fill_rows(store, rows):
+    data, form = store.data, store.format
     for offset, size in ((0, form.value_bytes), (64 * form.value_bytes, form.scale_bytes)):
         if size:
             data[:, offset : offset + 64 * size].unflatten(1, (64, size))[rows // 64, rows % 64] = 0xFF
@@ -136,7 +149,7 @@ class Session:
             result.tokens += output.tokens
             result.logprobs += [entry.value for entry in output.logprobs]
             result.prompt_logprobs += [entry.value for entry in output.prompt_logprobs]
-            result.cached, result.finish, result.error = output.cached_tokens, output.finish, output.error
+            result.reuse, result.finish, result.error = output.reuse or result.reuse, output.finish, output.error
         return outputs
 
     def finish(self):
@@ -153,8 +166,9 @@ def run(engine, *requests):
 
 
 def assert_nothing_held(engine):
+    tiers = engine.cache.tiers
     assert len(engine.scheduler.free_slots) == engine.limits.sequences
-    assert all(pool.available == pool.size for pool in engine.cache.pools.values())
+    assert all(pool.available == pool.size for pools in (tiers.pools, tiers.host) for pool in pools.values())
 
 
 def assert_close(got, want):

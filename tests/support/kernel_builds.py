@@ -15,8 +15,9 @@ from unittest import mock
 from triton_tools import TARGETS, Compiler, Launch, intercepted_launches, registers_and_stack
 
 from dsv4.kernels import gpu
-from dsv4.kernels.cases import CASES, EXACT, FLASH, NATIVE, PRO, Chunk, Operands, Setting, decoding
+from dsv4.kernels.cases import CASES
 from dsv4.kernels.gpu import tiles
+from dsv4.kernels.seeded import EXACT, FLASH, NATIVE, PRO, Chunk, Operands, Setting, decoding
 
 PRECISIONS = {"native": NATIVE, "float32": EXACT, "base": replace(NATIVE, experts="fp8", kv="bf16", index="index_fp8")}
 LONGEST = 1 << 20

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from dsv4.kernels import twin
-from dsv4.kernels.cases import CASES, EXACT, NATIVE, Chunk, Operands, Precision, Setting, Shapes, differences
+from dsv4.kernels.cases import CASES, differences
+from dsv4.kernels.seeded import EXACT, NATIVE, Chunk, Operands, Precision, Setting, Shapes
 
 DEVICES = {"twin": "cpu", "cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else "cpu"}
 """Each back end in `dsv4.kernels`, with the device that it is tested on."""

@@ -95,7 +95,7 @@ def test_another_salt_misses(mini):
 def test_history_without_a_resume_point_is_replayed_exactly_and_left_untouched(mini, oracle, chunk):
     engine, tokens = make_engine(mini, max_batch_tokens=chunk), prompt(1700, seed=1)
     run(engine, request("whole", tokens, 1))
-    blocks = list(engine.cache.held["c4"].values())
+    blocks = list(engine.cache.tiers.held["c4"].values())
     pages = engine.runner.cache.layers[4].history.rows.store.data
     shared = pages.view(-1, 32 * 2048)[blocks].clone()
 

@@ -26,14 +26,14 @@ def test_flashs_cache_fills_its_budget_and_holds_a_million_tokens(layout):
     config, settings, budget = ModelConfig.from_dict(FLASH), EngineSettings(kv_layout=layout), 16 << 30
     spec, limits = memory.cache_spec(config, settings), memory.Limits.of(settings, on_gpu=True)
     plan = memory.plan_cache(config, spec, limits, budget, None)
-    tensors = {}
-    for layer in ModelCache(config, spec, plan.blocks, 256, plan.max_model_len, torch.device("meta")).layers:
+    tensors, blocks = {}, plan.capacity.blocks
+    for layer in ModelCache(config, spec, blocks, 256, plan.max_model_len, torch.device("meta")).layers:
         found = [layer.window.store.data]
         for destination in filter(None, (layer.history, layer.index)):
             found += [destination.rows.store.data, *filter(torch.is_tensor, vars(destination.state).values())]
         tensors |= {id(tensor): tensor.nbytes for tensor in found}
     assert sum(tensors.values()) == pytest.approx(budget, rel=2e-3)
-    assert plan.max_model_len == 1 << 20 and plan.blocks["swa"] > 2 * 256
+    assert plan.max_model_len == 1 << 20 and blocks["swa"] > 2 * 256
 
 
 def peak_bytes(engine, work):
@@ -66,6 +66,7 @@ def test_the_longest_prompts_last_chunk_stays_inside_the_planned_scratch(mini, m
         assert engine.cache.grow(lease, end)
         engine.cache.commit(lease, end)
     engine.cache.close(lease)
+    engine.mover.run(engine.cache.tiers.take_moves())
 
     results = []
     peak = peak_bytes(engine, lambda: results.extend(run(engine, request("longest", tokens, 1))))

@@ -7,11 +7,14 @@ from dsv4.worker.messages import Request
 from dsv4.worker.pace import Pace, RankState
 from dsv4.worker.prefix import Geometry, Leaf
 from dsv4.worker.scheduler import Scheduler
+from dsv4.worker.tiers import Capacity
 
 
 def prefill_rows(arrivals, streaming=(0, 1), delay=5):
     """Each step's prefill rows on both ranks, where there are any. `arrivals` is {(step, rank): prompt length}."""
-    ranks = [Scheduler(PrefixCache(Geometry([Leaf("kv", 4)]), {"kv": 999}, enabled=False), 4, 64) for _ in range(2)]
+    ranks = [
+        Scheduler(PrefixCache(Geometry([Leaf("kv", 4)]), Capacity({"kv": 999}), enabled=False), 4, 64) for _ in range(2)
+    ]
     for rank in streaming:
         ranks[rank].add(Request("stream", [1], 99))
     pace, found = Pace(10, delay), {}

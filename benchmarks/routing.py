@@ -1,0 +1,41 @@
+"""The CPU time of one routing decision for a 128K-token prompt among 64 workers, with hashing."""
+
+import random
+import statistics
+import time
+
+from common import print_table
+
+from dsv4.cluster.router import Router
+from dsv4.cluster.view import WorkerView
+from dsv4.cluster.wire import Frame, Hello
+from dsv4.worker.messages import DEVICE, Load, Request
+from dsv4.worker.prefix import Hashes, Leaf
+
+WORKERS, LENGTH, OTHER_BLOCKS, ROUNDS = 64, 131072, 30000, 200
+LEAVES = (Leaf("swa", 128, 1), Leaf("c4", 128), Leaf("c128", 128))
+
+
+def measure(holders: int) -> float:
+    """Median milliseconds, when so many workers have much of the prompt's history and none of its resume points."""
+    rng, router, views = random.Random(0), Router(1024), []
+    tokens = rng.choices(range(129280), k=LENGTH)
+    chain = Hashes(tokens).chain(128)
+    for number in range(WORKERS):
+        keys = [rng.randbytes(16) for _ in range(OTHER_BLOCKS)] + chain[: rng.randrange(512, 1000) * (number < holders)]
+        views.append(
+            WorkerView(Hello(str(number), str(number // 8), 0, 8, 0, 256, 1 << 20, LEAVES, 5504), router.sightings)
+        )
+        views[-1].apply(Frame(1, Load(), changes=dict.fromkeys(("c4", "c128"), dict.fromkeys(keys, DEVICE))))
+    times = []
+    for _ in range(ROUNDS):
+        start = time.thread_time()
+        choice = router.route(views, Request("r", tokens), Hashes(tokens))
+        times.append(time.thread_time() - start)
+        assert choice and bool(choice.expected_tokens) == bool(holders)
+        choice.worker.settle("r")
+    return 1000 * statistics.median(times)
+
+
+if __name__ == "__main__":
+    print_table(["Workers that hold part of it", "ms"], [[count, f"{measure(count):.2f}"] for count in (0, 1, WORKERS)])

@@ -1,0 +1,1 @@
+"""`dsv4 simulate`: a trace replayed through the real router, schedulers and caches, with no model."""

@@ -1,0 +1,166 @@
+"""A scheduler and a prefix cache over a model of memory, in which every cell says whose prefix it holds."""
+
+from collections import Counter, defaultdict
+
+from dsv4.worker.cache import PrefixCache
+from dsv4.worker.messages import DEVICE, GONE, HOST, Request
+from dsv4.worker.scheduler import Scheduler
+from dsv4.worker.tiers import ON_HOST, Capacity
+
+LONGEST = 72
+
+
+def capacity(geometry, window=1, history=1, host=0, parked=2):
+    """In multiples of what the longest request needs."""
+    solid = {leaf.name: -(-LONGEST // geometry.unit) * geometry.unit // leaf.stride for leaf in geometry.solid}
+    blocks = {leaf.name: window * (2 * leaf.tail + 1) for leaf in geometry.gapped}
+    return Capacity(
+        blocks | {name: history * count for name, count in solid.items()},
+        {leaf.name: (geometry.solid[0].name, parked) for leaf in geometry.gapped if solid},
+        {name: host * count for name, count in solid.items() if host},
+    )
+
+
+def continuation(tokens, length):
+    tokens = list(tokens)
+    while len(tokens) < length:
+        tokens.append(sum(tokens) % 3)
+    return tuple(tokens)
+
+
+class Device:
+    """Runs plans. A row writes its prefix into its cell of each leaf, and checks each cell that it would read."""
+
+    def __init__(self, geometry):
+        self.geometry, self.tables, self.blocks, self.fetches = geometry, {}, defaultdict(dict), []
+
+    def block(self, leaf, slot, position):
+        return self.blocks[leaf.name, self.tables[self.geometry.leaves.index(leaf), slot, position // leaf.stride]]
+
+    def move(self, moves):
+        for move in moves:
+            if move.source.startswith(ON_HOST):  # it may be made at any time until it lands
+                self.fetches.append(move)
+                self.blocks |= {(move.target, block): {} for block in move.targets}
+            else:
+                self._copy(*move)
+
+    def land(self):
+        while self.fetches:
+            self._copy(*self.fetches.pop())
+
+    def _copy(self, source, sources, target, targets):
+        contents = [dict(self.blocks[source, block]) for block in sources]
+        if (parts := len(targets) // len(sources)) > 1:
+            contents = [{"part": part, "of": whole} for whole in contents for part in range(parts)]
+        elif (parts := len(sources) // len(targets)) > 1:
+            wholes = [first["of"] for first in contents[::parts]]
+            assert contents == [{"part": part, "of": whole} for whole in wholes for part in range(parts)]
+            contents = list(map(dict, wholes))
+        self.blocks |= {(target, block): content for block, content in zip(targets, contents, strict=True)}
+
+    def run(self, plan):
+        if plan.counts:  # an engine launches no other plan
+            self.tables |= plan.table_updates
+        rows = [
+            (each.lease.hit, each.lease.slot, continuation(each.request.prompt, each.final_length), start, count)
+            for each, start, count in zip(plan.sequences, plan.starts, plan.counts, strict=True)
+        ]
+        for hit, slot, tokens, start, count in rows:
+            for leaf in self.geometry.leaves:
+                for position in range(start if leaf.tail else max(start, hit.history), start + count):
+                    exact = not hit.replay or position >= hit.history - leaf.tail * leaf.stride
+                    self.block(leaf, slot, position)[position % leaf.stride] = exact and tokens[: position + 1]
+        for hit, slot, tokens, start, count in rows:
+            first = max(start, hit.history) if hit.replay else start
+            for leaf in self.geometry.leaves:
+                oldest = max(first - leaf.tail * leaf.stride, 0) if leaf.tail else 0
+                for position in range(oldest, start + count):
+                    assert self.block(leaf, slot, position)[position % leaf.stride] == tokens[: position + 1]
+
+
+class Rig:
+    """What an engine does around its scheduler."""
+
+    def __init__(self, geometry, capacity, slots, budget, enabled=True, overlap=False):
+        self.cache, self.overlap = PrefixCache(geometry, capacity, enabled), overlap
+        self.scheduler, self.device = Scheduler(self.cache, slots, budget), Device(geometry)
+        self.mirror = {leaf.name: {} for leaf in geometry.leaves}
+        self.in_flight, self.finished, self.added = [], [], 0
+
+    def add(self, tokens, max_tokens):
+        self.added += 1
+        self.scheduler.add(Request(str(self.added), tokens, max_tokens))
+
+    def move(self):
+        self.device.move(self.cache.tiers.take_moves())
+
+    def land(self):
+        self.move()
+        self.device.land()
+        self.cache.land()
+
+    def step(self):
+        scheduler = self.scheduler
+        plan = scheduler.schedule()
+        assert sum(plan.counts) <= scheduler.max_batch_tokens and all(plan.counts)
+        assert plan.counts or self.in_flight or self.cache.arriving or not scheduler.sequences, "stuck"
+        self.move()
+        self.device.run(plan)
+        sampled = [sequence for sequence in plan.sequences if sequence.length > len(sequence.tokens)]
+        if self.overlap:
+            sampled, self.in_flight = self.in_flight, sampled
+        for sequence in sampled:
+            if sequence.request.id in scheduler.sequences and sequence.append(sum(sequence.tokens) % 3, ()):
+                assert tuple(sequence.tokens) == continuation(sequence.request.prompt, sequence.final_length)
+                scheduler.remove(sequence.request.id)
+                self.finished.append(list(sequence.tokens))
+        scheduler.commit(plan)
+
+    def drain(self):
+        for _ in range(20_000):
+            self.land()
+            self.audit()
+            if not self.scheduler.sequences:
+                assert all(pool.available == pool.size for pool in self.pools)
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    @property
+    def pools(self):
+        return [*self.cache.tiers.pools.values(), *self.cache.tiers.host.values()]
+
+    def audit(self):
+        tiers, users, reserved, cached = self.cache.tiers, defaultdict(Counter), Counter(), defaultdict(list)
+        for leaf, changes in tiers.take_changes().items():
+            self.mirror[leaf] = {key: tier for key, tier in (self.mirror[leaf] | changes).items() if tier != GONE}
+        for leaf, held in tiers.held.items():
+            assert self.mirror[leaf] == {key: DEVICE if at >= 0 else HOST for key, at in held.items()}
+            for at in held.values():
+                pool, entry = tiers.place_of(leaf, at)
+                cached[pool].append(entry)
+
+        for sequence in self.scheduler.running:
+            lease = sequence.lease
+            for absent in lease.absent:
+                users[absent.pool][absent.entry] += 1
+            for holding in lease.holdings:
+                users[holding.pool].update(holding.blocks.values())
+                reserved[holding.pool] += holding.reserved
+                covered = set(holding.blocks) | {absent.at for absent in lease.absent if absent.holding is holding}
+                first = holding.leaf.tail and max(
+                    holding.leaf.tail_at(sequence.computed).start,
+                    lease.hit.replay * lease.hit.start // holding.leaf.stride,
+                )
+                assert covered >= set(range(first, holding.end)), "a gap was mounted"
+        for _, absent, block in self.cache.arriving:
+            users[absent.pool][absent.entry] += 1
+            users[absent.holding.pool][block] += 1
+
+        for pool in self.pools:
+            assert len(set(cached[pool])) == len(cached[pool])
+            assert users[pool] == Counter(dict(enumerate(pool._users)))
+            taken = [block for entry in {*users[pool], *cached[pool]} for block in pool.blocks(entry)]
+            assert sorted(pool.free + taken) == list(range(pool.size))
+            assert 0 <= pool.available == pool.size - reserved[pool] - sum(map(len, map(pool.blocks, users[pool])))

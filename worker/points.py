@@ -1,0 +1,47 @@
+"""Which resume points are worth their memory. Each costs as much as a thousand tokens of history, so they are few."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Iterator
+
+from dsv4.worker.prefix import Geometry, Hashes, Hit
+
+EARLY_POINT = 512
+"""A second point lies this far before a prompt's last, for prompts that come back with another ending."""
+SPARSE_POINTS = 16384
+REMEMBERED_BRANCHES = 1 << 14
+
+
+class PointPolicy:
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry, self._unit = geometry, geometry.unit
+        self._branches: OrderedDict[bytes, bool] = OrderedDict()  # where prompts left cached ones → for sure
+
+    def plan(self, hashes: Hashes, length: int, hit: Hit, branches: Iterable[int]) -> list[int]:
+        """Where a prompt leaves points, in order. Other prompts are known to part from it at `branches`."""
+        if hit.history:
+            # A next turn parts from the last one near its end, and does so once. Anything else is a real branch.
+            self.note_branch(hashes, hit.history, sure=hit.history - hit.start > EARLY_POINT or not hit.start)
+        last = self.last(length)
+        wanted = {last, last - EARLY_POINT, hit.history, *branches, *range(SPARSE_POINTS, last, SPARSE_POINTS)}
+        points = {point - point % self._unit for point in wanted}
+        return sorted(point for point in points if point > hit.start and hit.is_exact_at(point))
+
+    def last(self, length: int) -> int:
+        """The deepest point that a repeat of the prompt can use."""
+        return (length - 1) // self._unit * self._unit
+
+    def note_branch(self, hashes: Hashes, point: int, sure: bool) -> None:
+        key = hashes.key_at(point, self._unit)
+        self._branches[key] = sure or key in self._branches
+        self._branches.move_to_end(key)
+        if len(self._branches) > REMEMBERED_BRANCHES:
+            self._branches.popitem(last=False)
+
+    def superseded(self, hashes: Hashes, length: int, held: Container[bytes]) -> Iterator[int]:
+        """The points on a prompt's way that only marked earlier endings. `held` is the first gapped leaf's keys."""
+        stride = self._geometry.gapped[0].stride
+        keys, way = hashes.chain(stride), range(self._unit, self.last(length) - EARLY_POINT + 1, self._unit)
+        # The deepest of them serves as this prompt's early point.
+        for point in [point for point in way if keys[point // stride - 1] in held][:-1]:
+            if point % SPARSE_POINTS >= self._unit and not self._branches.get(hashes.key_at(point, self._unit)):
+                yield point
