@@ -20,14 +20,13 @@ import aiohttp
 import uvicorn
 from common import print_table
 
-from dsv4.cluster.api import Api
+from dsv4.cluster.api.routes import Api
+from dsv4.cluster.api.served import Served
 from dsv4.cluster.config import Config
 from dsv4.cluster.fleet import Fleet
 from dsv4.cluster.local_ray import local_ray
 from dsv4.cluster.router import Policy
-from dsv4.cluster.text import Vocabulary
 from dsv4.cluster.wire import Address
-from dsv4.model.demo import CONFIG
 from dsv4.model.source import locate
 
 WORKERS, CHATS, OPEN_CHATS, AT_ONCE = 4, 40, 24, 8
@@ -63,7 +62,7 @@ async def chat_load(http: aiohttp.ClientSession, url: str, seed: int) -> None:
 async def ingress(folder: Path, workers: Sequence[Address], policy: Policy) -> AsyncIterator[tuple[str, Fleet]]:
     fleet = Fleet(lambda: asyncio.sleep(0, workers), 1024, policy)
     api, listener = (
-        Api(fleet, Vocabulary(folder), CONFIG["vocab_size"], ["demo"]),
+        Api(fleet, Served(folder, CLUSTER), CLUSTER),
         socket.create_server(("127.0.0.1", 0)),
     )
     server = uvicorn.Server(uvicorn.Config(api.app, log_level="error", lifespan="off", timeout_keep_alive=600))
@@ -130,7 +129,8 @@ async def compare(folder: Path, workers: Sequence[Address], peers: Sequence[str]
                 print(name, *(f"{figure:.2f}" for figure in results[name][-1]), file=sys.stderr)
 
     def summary(values: Sequence[float], digits: int) -> str:
-        return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+        spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})"
+        return f"{statistics.median(values):.{digits}f}" + spread * (len(values) > 1)
 
     return [[name, *map(summary, zip(*own, strict=True), (1, 2))] for name, own in results.items()]
 
@@ -138,7 +138,7 @@ async def compare(folder: Path, workers: Sequence[Address], peers: Sequence[str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", action="append", default=[], metavar="COMMAND", help="starts another router")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     args, folder = parser.parse_args(), locate(None)
     with local_ray(gpus=0):
         from ray import serve

@@ -19,6 +19,9 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="a YAML file of config keys; flags override it")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, help="default: 8000; 0 picks a free one")
+    add(
+        "--api-key", dest="api_keys", action="append", metavar="KEY", help="ask clients for it (default: $DSV4_API_KEY)"
+    )
     add("--groups", type=int, metavar="N", help="copies of the model (default: 1)")
     add("--dp-size", type=int, metavar="N", help="workers that share one copy's experts (default: 1)")
     add("--precision", choices=["native", "float32"], help="default: native, the checkpoint's own numerics")

@@ -1,8 +1,9 @@
 """The cluster's config: one flat set of keys, from a YAML file, from flags, or from a Serve config's `args`."""
 
 import difflib
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from dsv4.model.config import SetupError
 from dsv4.worker.settings import EngineSettings
+
+KEYS_VARIABLE = "DSV4_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,11 @@ class Config(EngineSettings):
     speculative_tokens: int = 0
     host: str = "127.0.0.1"
     port: int = 8000
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    access_log: bool = True
+    keep_alive_seconds: float = 10
+    thinking: bool = True
+    reasoning_levels: Literal["auto", "april", "0731"] = "auto"
     ray_address: str | None = None
     drain_seconds: float = 30
 
@@ -39,6 +47,10 @@ class Config(EngineSettings):
         for name in ("host", "model", "ray_address"):  # an empty host would mean every interface
             if getattr(self, name) == "":
                 raise SetupError(f"{name} is empty; give a value, or leave it out")
+        if not all(key and key.isascii() and key.isprintable() and " " not in key for key in self.api_keys):
+            raise SetupError("each of api_keys must be printable ASCII without spaces, and not empty")
+        if not 0.01 <= self.keep_alive_seconds <= 3600:
+            raise SetupError(f"keep_alive_seconds is {self.keep_alive_seconds}; it must be from 0.01 to 3600")
         if self.port > 65535:
             raise SetupError(f"port is {self.port}; it must be at most 65535")
         if self.speculative_tokens:
@@ -67,18 +79,21 @@ class Config(EngineSettings):
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
-    kinds: dict[str, Any] = {field.name: field.type for field in fields(Config)}
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(Config)}
     checked = {} if values.get("model") or {"groups", "dp_size"} & set(values) else {"groups": 2}  # the demo's two
+    if "api_keys" not in values and KEYS_VARIABLE in os.environ:
+        values = {**values, "api_keys": [key.strip() for key in os.environ[KEYS_VARIABLE].split(",")]}
     for key, value in values.items():
         if key not in kinds:
             near = difflib.get_close_matches(str(key), kinds, 1)
             raise SetupError(f"unknown config key {key!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
-        if key == "served_model_names":
+        if key in ("served_model_names", "api_keys"):
             value = [value] if isinstance(value, str) else value or []
         try:
             checked[key] = TypeAdapter(kinds[key]).validate_python(value, strict=isinstance(value, bool))
         except ValidationError as error:
-            raise SetupError(f"{key} is {value!r}: {error.errors()[0]['msg'].removeprefix('Input ')}") from None
+            shown = "wrong" if key == "api_keys" else repr(value)
+            raise SetupError(f"{key} is {shown}: {error.errors()[0]['msg'].removeprefix('Input ')}") from None
     return Config(**checked)  # type: ignore[arg-type]
 
 

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from dsv4.cluster import wire
 from dsv4.cluster.errors import ApiError
+from dsv4.cluster.job import Job
 from dsv4.cluster.router import Choice, Policy, Router
 from dsv4.cluster.view import WorkerView
 from dsv4.cluster.wire import Address, Frame, Hello
@@ -28,7 +30,7 @@ class Link:
     def __init__(self, view: WorkerView, writer: asyncio.StreamWriter) -> None:
         self.view, self.writer = view, writer
         self.flushes: set[str] = set()  # asked for, and not yet done
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, tuple[Job, int]] = {}  # request → its job, and its number there
         self.heard = time.monotonic()
         self.draining = False
 
@@ -38,45 +40,23 @@ class Link:
             wire.send(self.writer, (wire.RESYNC,))
         self.flushes.difference_update(frame.taken)
         for values in frame.outputs:
-            if job := self.jobs.get(values[0]):
-                job.deliver(Output(*values))
+            if placed := self.jobs.get(values[0]):
+                output = Output(*values)
+                if output.reuse or output.finish:
+                    self.view.settle(output.id)
+                if output.finish:
+                    del self.jobs[output.id]
+                placed[0].deliver(placed[1], output)
 
+    def start(self, job: Job, choice: Choice) -> None:
+        name = choice.request.id
+        self.jobs[name] = job, job.add(partial(self._abort, name), self.view.hello.id, choice.expected_tokens)
+        wire.send(self.writer, (wire.START, choice.request, choice.placement))
 
-class Job:
-    """A placed request. Await `next` for its outputs, and `close` it whatever happens."""
-
-    def __init__(self, choice: Choice, link: Link) -> None:
-        self.id, self.worker, self._link = choice.request.id, link.view.hello.id, link
-        self.expected_tokens = choice.expected_tokens
-        self._arrival: asyncio.Future[None] | None = None
-        self._outputs: deque[Output] = deque()  # bounded by the request's max_tokens
-        self._prefilling = True
-        link.jobs[self.id] = self
-        wire.send(link.writer, (wire.START, choice.request, choice.placement))
-
-    def deliver(self, output: Output) -> None:
-        if self._prefilling and (output.tokens or output.finish):
-            self._prefilling = False
-            self._link.view.settle(self.id)
-        if output.finish:
-            del self._link.jobs[self.id]
-        self._outputs.append(output)
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
-
-    async def next(self) -> Output:
-        if not self._outputs:
-            self._arrival = asyncio.Future()
-            await self._arrival
-        if (output := self._outputs.popleft()).error:
-            raise ApiError({"refused": 400, "failed": 500}.get(output.finish or "", 503), output.error)
-        return output
-
-    def close(self, reason: str = "the request was aborted") -> None:
-        """Abort the request, unless it has finished."""
-        if self.id in self._link.jobs:
-            wire.send(self._link.writer, (wire.ABORT, self.id))
-            self.deliver(Output(self.id, finish="lost", error=reason))
+    def _abort(self, request_id: str) -> None:
+        if self.jobs.pop(request_id, None):
+            self.view.settle(request_id)
+            wire.send(self.writer, (wire.ABORT, request_id))
 
 
 class Fleet:
@@ -91,8 +71,8 @@ class Fleet:
         self._watcher = asyncio.create_task(self._watch())
 
     @property
-    def jobs(self) -> list[Job]:
-        return [job for link in self._links.values() for job in link.jobs.values()]
+    def jobs(self) -> set[Job]:
+        return {job for link in self._links.values() for job, _ in link.jobs.values()}
 
     def serving(self) -> list[WorkerView]:
         """The workers of groups whose every rank is connected, heard from and not draining."""
@@ -105,10 +85,14 @@ class Fleet:
         """The length that every serving worker can take."""
         return min(view.hello.max_model_len for view in self._serving_or_fail())
 
-    def submit(self, request: Request, hashes: Hashes) -> Job:
+    def check_room(self) -> None:
+        if not any(map(self._router.has_room, self._serving_or_fail())):
+            raise _full()
+
+    def submit(self, job: Job, request: Request, hashes: Hashes) -> None:
         if not (choice := self._router.route(self._serving_or_fail(), request, hashes)):
-            raise ApiError(429, "every worker's queue is full; try again shortly", code="overloaded")
-        return Job(choice, self._links[choice.worker.hello.id])
+            raise _full()
+        self._links[choice.worker.hello.id].start(job, choice)
 
     async def flush(self) -> list[str]:
         """Empty every worker's cache, and return their IDs once all have. One that is lost meanwhile has no cache."""
@@ -171,5 +155,9 @@ class Fleet:
             if writer:
                 writer.close()
             if link := self._links.pop(address.id, None):
-                for job in list(link.jobs.values()):
-                    job.close(f"worker {address.id} was lost; send the request again")
+                for job, _ in list(link.jobs.values()):
+                    job.close(ApiError(503, f"worker {address.id} was lost; send the request again"))
+
+
+def _full() -> ApiError:
+    return ApiError(429, "every worker's queue is full; try again shortly", code="overloaded")

@@ -1,18 +1,19 @@
 """The ingress as a Serve replica: the HTTP routes, over the workers that Serve says are running."""
 
 import asyncio
+import logging
 import socket
 
 import uvicorn
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from dsv4.cluster.api import Api
+from dsv4.cluster.api.guards import access_log
+from dsv4.cluster.api.routes import Api
+from dsv4.cluster.api.served import Served
 from dsv4.cluster.config import Config
 from dsv4.cluster.fleet import Fleet
-from dsv4.cluster.text import Vocabulary
 from dsv4.cluster.wire import Address
-from dsv4.model.config import ModelConfig
 from dsv4.model.source import locate
 from dsv4.worker.network import address_family
 
@@ -28,11 +29,13 @@ class Ingress:
             return [reply for reply in replies if isinstance(reply, Address)]
 
         folder = await asyncio.to_thread(locate, source, weights=False)
-        vocab_size = ModelConfig.from_folder(folder).vocab_size
-        self._config = config
-        self._api = Api(
-            Fleet(discover, config.max_waiting, config.routing), Vocabulary(folder), vocab_size, config.names
-        )
+        self._config, served = config, await asyncio.to_thread(Served, folder, config)
+        self._api = Api(Fleet(discover, config.max_waiting, config.routing), served, config)
+        if config.access_log:
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            access_log.handlers, access_log.propagate = [handler], False
+            access_log.setLevel(logging.INFO)
         if listen:
             listener = socket.create_server(
                 (config.host, config.port), family=address_family(config.host), reuse_port=config.ingresses > 1

@@ -1,5 +1,6 @@
 """`dsv4 serve`: check the setup, start or join Ray, run the application, and drain it at the end."""
 
+import ipaddress
 import json
 import logging
 import math
@@ -125,6 +126,13 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
             ray_serve.delete(APP_NAME)
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def _announce(config: Config, max_model_len: int) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
@@ -132,4 +140,9 @@ def _announce(config: Config, max_model_len: int) -> None:
     print(f"\nServing {config.names[0]} at {url} (up to {max_model_len:,} tokens a request). Ctrl-C stops it.")
     if config.model is None:
         print("This is the demo model: its weights are random, so its text is meaningless.")
-    print(f"\n  curl {url}/v1/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n", flush=True)
+    if not config.api_keys and not _is_loopback(config.host):
+        print(f"Warning: {config.host} is not loopback, and no API key is set, so all who reach it can use it.")
+    key = ' -H "Authorization: Bearer $DSV4_API_KEY"' * bool(config.api_keys)
+    print(
+        f"\n  curl {url}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n", flush=True
+    )

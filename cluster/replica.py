@@ -60,7 +60,9 @@ class Worker:
         folder, group = locate(source), None
         if gang.world_size > 1:
             group = Group(gang.rank, gang.world_size, meeting_place(gang, host), host, pick_device(config))
-        return Engine(folder, config, group)
+        engine = Engine(folder, config, group)
+        engine.guides.grammars  # noqa: B018  # reading the tokenizer would stall the streams later
+        return engine
 
     async def address(self) -> Address:
         return self._address

@@ -41,9 +41,12 @@ class Router:
         self._last_hits: deque[bytes] = deque()
         self._popularity: Counter[bytes] = Counter()
 
+    def has_room(self, worker: WorkerView) -> bool:
+        return worker.requests < worker.hello.slots + self.max_waiting
+
     def route(self, workers: Sequence[WorkerView], request: Request, hashes: Hashes) -> Choice | None:
         """Place a request on the best worker, and count it there. None if all are full."""
-        free = [at for at, each in enumerate(workers) if each.requests < each.hello.slots + self.max_waiting]
+        free = [at for at, each in enumerate(workers) if self.has_room(each)]
         if not free:
             return None
         limit = 0 if request.score_prompt else len(request.prompt) - 1

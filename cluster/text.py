@@ -36,9 +36,11 @@ class Vocabulary:
             for spelling, token in self._tokenizer.get_vocab().items()
         }
         self.special = {token for token, entry in added.items() if entry.special}
+        self.reasoning_end: int | None = self._tokenizer.token_to_id("</think>")
 
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode_batch_fast([text])[0].ids  # the batch call releases the GIL
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call releases the GIL.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def surely_over(self, text: str, limit: int) -> bool:
         """Whether `text` is far over `limit` tokens. It counts in slices, since a token takes the library 250 bytes."""
@@ -70,10 +72,10 @@ class TextStream:
         """Characters decoded so far, given out or not."""
         self.stopped = False
 
-    def push(self, data: bytes, last: bool = False) -> str:
+    def push(self, data: bytes, last: bool = False, may_stop: bool = True) -> str:
         new = self._decoder.decode(data, last)
         self.length += len(new)
-        if not self._stops:
+        if not (self._stops and may_stop):
             return new
         text = self._held + new
         if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

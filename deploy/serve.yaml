@@ -1,7 +1,7 @@
 # For a Ray cluster with dsv4-serve installed on every node:  serve deploy deploy/serve.yaml
 # `args` takes the keys of docs/configuration.md. This is Flash on four H200s.
 http_options:
-  host: 127.0.0.1 # there is no authentication; use 0.0.0.0 only on a private network
+  host: 127.0.0.1 # before you use 0.0.0.0, set api_keys below
   port: 8000
 
 applications:

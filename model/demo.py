@@ -7,9 +7,10 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SPECIAL_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
+CHAT_TOKENS = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜", "<｜latest_reminder｜>"]
 CONFIG: dict[str, Any] = {
     "model_type": "deepseek_v4",
-    "vocab_size": 256 + len(SPECIAL_TOKENS),
+    "vocab_size": 256 + len(SPECIAL_TOKENS) + len(CHAT_TOKENS),
     "eos_token_id": 1,
     "hidden_size": 128,
     "num_hidden_layers": 4,
@@ -49,6 +50,7 @@ def write_demo(folder: Path, weights: bool = True) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_tokens(CHAT_TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(CONFIG))
     if weights:

@@ -15,7 +15,8 @@ from dsv4.worker import memory
 from dsv4.worker.cache import PrefixCache
 from dsv4.worker.graphs import Graphs
 from dsv4.worker.group import Solo
-from dsv4.worker.messages import Load, Logprob, Output, Request
+from dsv4.worker.guide import Guide, Guides
+from dsv4.worker.messages import Load, Logprob, Output, Request, RequestError
 from dsv4.worker.mover import Mover
 from dsv4.worker.pace import Pace, RankState
 from dsv4.worker.runner import Launched, Runner
@@ -66,7 +67,8 @@ class Engine:
         cache = ModelCache(config, spec, plan.capacity.blocks, self.limits.sequences, plan.max_model_len, self.device)
         self.mover = Mover(cache, plan.capacity.host_blocks)
         graphs = Graphs(model, cache, self.limits.buckets, plan.max_model_len) if settings.graphs else None
-        self.runner = Runner(model, cache, graphs)
+        self.guides = Guides(folder, config)
+        self.runner = Runner(model, cache, graphs, self.guides)
         if warm_rows := model.ops.backend.WARM_ROWS:  # the largest step too, so that too little memory shows now
             for rows in sorted(
                 {min(rows, self.limits.batch_tokens) for rows in (*warm_rows, self.limits.batch_tokens)}
@@ -81,10 +83,10 @@ class Engine:
         self._overlap = on_gpu if settings.overlap is None else settings.overlap
         self._in_flight: Launched | None = None
 
-    def add(self, request: Request) -> None:
-        """Queue a request, or raise RequestError."""
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        """Queue a request, or raise RequestError. Its guide may have been made beforehand, on another thread."""
         request.check(self.config.vocab_size, self.max_model_len)
-        self.scheduler.add(request)
+        self.scheduler.add(request, guide or self.guides.make(request))
 
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
@@ -101,12 +103,17 @@ class Engine:
         self.group_idle = not any(rank.busy for rank in ranks)
         self._pace.update(ranks)
 
-        launched = None
-        if any(group_rows := tuple(rank.rows for rank in ranks)):
-            launched = self.runner.launch(plan, group_rows, decode=all(rank.rows == rank.sequences for rank in ranks))
-        if self._overlap:
-            launched, self._in_flight = self._in_flight, launched
-        outputs = list(self._finish(launched)) if launched else []
+        outputs: list[Output] = []
+
+        def finish() -> None:
+            launched, self._in_flight = self._in_flight, None
+            outputs.extend(self._finish(launched) if launched else ())
+
+        if launches := any(group_rows := tuple(rank.rows for rank in ranks)):
+            decode = all(rank.rows == rank.sequences for rank in ranks)
+            self._in_flight = self.runner.launch(plan, group_rows, decode, meanwhile=finish)
+        if not (launches and self._overlap):
+            finish()
         self.scheduler.commit(plan)
         self._move()
         return outputs
@@ -145,7 +152,10 @@ class Engine:
         logprobs = []
         if logprob and (top := request.logprobs) is not None:
             logprobs = [Logprob(logprob.value, logprob.top_tokens[:top], logprob.top_values[:top])]
-        finish = sequence.append(token, self.config.eos_token_ids)
+        try:
+            finish = sequence.append(token, self.config.eos_token_ids)
+        except RequestError as refusal:
+            return Output(request.id, finish="refused", error=str(refusal))
         return Output(request.id, [token], logprobs, finish=finish, reuse=reuse)
 
     def _cache_budget(self, settings: EngineSettings, model: Model, spec: CacheSpec) -> int:

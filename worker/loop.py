@@ -5,13 +5,20 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 
 from dsv4.worker.engine import Engine
-from dsv4.worker.messages import Command, Flush, Output, Report, RequestError
+from dsv4.worker.guide import Guide
+from dsv4.worker.messages import Command, Flush, Output, Report, Request, RequestError
 
 logger = logging.getLogger(__name__)
+
+
+class _Compiled(NamedTuple):
+    request: Request
 
 
 class EngineLoop:
@@ -20,10 +27,12 @@ class EngineLoop:
     ) -> None:
         """Both callbacks run on the engine's thread: `report` after each step, and `failed` as its last act."""
         self._engine, self._report, self._failed = engine, report, failed
-        self._inbox: deque[Command] = deque()
+        self._inbox: deque[Command | _Compiled] = deque()
+        self._compiler = ThreadPoolExecutor(2, "grammars")
+        self._compiling: dict[str, Future[Guide | None]] = {}
         threading.Thread(target=self._run, args=(threads,), name="engine", daemon=True).start()
 
-    def submit(self, commands: Iterable[Command]) -> None:
+    def submit(self, commands: Iterable[Command | _Compiled]) -> None:
         """Any thread may call this."""
         self._inbox.extend(commands)
         self._engine.group.wake()
@@ -51,13 +60,24 @@ class EngineLoop:
             command = self._inbox.popleft()
             if isinstance(command, str):
                 self._engine.abort(command)
-                continue
-            taken.append(command.id)
-            if isinstance(command, Flush):
+                if dropped := self._compiling.pop(command, None):
+                    dropped.cancel()
+            elif isinstance(command, Flush):
                 self._engine.cache.flush()
-                continue
-            try:
-                self._engine.add(command)
-            except RequestError as error:
-                refusals.append(Output(command.id, finish="refused", error=str(error)))
+                taken.append(command.id)
+            elif isinstance(command, Request) and command.grammar:
+                self._compile(command)
+            elif isinstance(command, Request) or command.request.id in self._compiling:
+                request = command if isinstance(command, Request) else command.request
+                compiled = self._compiling.pop(request.id, None)
+                taken.append(request.id)
+                try:
+                    self._engine.add(request, compiled.result() if compiled else None)
+                except RequestError as error:
+                    refusals.append(Output(request.id, finish="refused", error=str(error)))
         return taken, refusals
+
+    def _compile(self, request: Request) -> None:
+        """A grammar can take a second, in which the other requests go on."""
+        self._compiling[request.id] = future = self._compiler.submit(self._engine.guides.make, request)
+        future.add_done_callback(lambda _: self.submit([_Compiled(request)]))

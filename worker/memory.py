@@ -141,7 +141,7 @@ def scratch_bytes(config: ModelConfig, limits: Limits, dp_size: int, activation_
     experts = dp_size * (3 * hidden * activation_bytes + c.num_experts_per_tok * per_choice)
     per_row = 4 * (c.hc_mult + 2) * hidden * activation_bytes + attention + experts
     logits = 4 * c.vocab_size
-    sampling = 12 * logits * max(limits.sequences, SCORING_ROWS // 4)
+    sampling = 14 * logits * max(limits.sequences, SCORING_ROWS // 4)
     graphs = limits.buckets[-1] * per_row + sum(limits.buckets) * logits + SCORE_BYTES
     split_attention = 512 * c.num_attention_heads * (4 * c.head_dim + 8)
     tables = 3 * limits.sequences * c.max_position_embeddings // 128 * 4

@@ -33,6 +33,16 @@ class Request(NamedTuple):
     score_prompt: bool = False  # report the prompt's log-probabilities too
     ignore_eos: bool = False
     cache_salt: str = ""
+    priority: int = 0  # lower goes first
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0  # no token can stop it before it has so many
+    stop_token_ids: Sequence[int] = ()
+    grammar: str = ""  # llguidance's; it holds from the end of the reasoning
+    reasoning_end: int | None = None  # it begins in its reasoning, which this token ends
+    reasoning_budget: int | None = None  # after so many tokens that one is forced
     # What the router knows, to explain a miss:
     once_cached: int = 0  # some worker has had this many of the prompt's tokens
     passed_up: int = 0  # another worker has this many more of them than this one
@@ -46,7 +56,10 @@ class Request(NamedTuple):
                 f"exceed this server's maximum context length of {max_model_len}",
                 "prompt" if len(self.prompt) > max_model_len else "max_tokens",
             )
-        for param, ids in (("prompt", self.prompt), ("logit_bias", [token for token, _ in self.logit_bias])):
+        if self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is over max_tokens, {self.max_tokens}", "min_tokens")
+        biased = [token for token, _ in self.logit_bias]
+        for param, ids in (("prompt", self.prompt), ("logit_bias", biased), ("stop_token_ids", self.stop_token_ids)):
             for token in (min(ids, default=0), max(ids, default=0)):
                 if not 0 <= token < vocab_size:
                     raise RequestError(f"token ID {token} is outside the vocabulary, 0 to {vocab_size - 1}", param)

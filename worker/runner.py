@@ -1,5 +1,6 @@
 """Turns a plan into tensors, runs the model, and samples, all without waiting for the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from dsv4.model.cache import ModelCache
 from dsv4.model.v4 import Model
 from dsv4.worker.graphs import Graphs, as_step, pad_rows
+from dsv4.worker.guide import Guides
 from dsv4.worker.memory import SCORING_ROWS
 from dsv4.worker.messages import Request
 from dsv4.worker.sampler import Sampler, Scores
@@ -36,9 +38,10 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Model, cache: ModelCache, graphs: Graphs | None) -> None:
+    def __init__(self, model: Model, cache: ModelCache, graphs: Graphs | None, guides: Guides) -> None:
         self.model, self.cache, self.graphs, self.device = model, cache, graphs, cache.device
-        self.sampler = Sampler(cache.slots, model.config.vocab_size, self.device)
+        self.sampler = Sampler(cache.slots, model.config.vocab_size, self.device, model.config.eos_token_ids)
+        self._guides = guides
         self.replayed_steps = self.eager_steps = 0
         self._bounds = np.zeros((2, cache.slots), np.int32)  # each slot's window_from and store_from
         self._last_tokens = torch.zeros(cache.slots, dtype=torch.int32, device=self.device)
@@ -47,7 +50,7 @@ class Runner:
         """Run pad rows eagerly, so that the kernels for this many are compiled before a request needs them."""
         step = as_step(pad_rows(rows, self.device), (rows,) * self.model.exchange.size, longest, decode=False)
         logits = self.model.logits(self.model(step, self.cache)[: max(self.cache.slots, SCORING_ROWS)])
-        self.sampler.assign(0, Request("", [0], temperature=1, top_p=0.5, logprobs=1))
+        self.sampler.assign(0, Request("", [0], temperature=1, top_p=0.5, logprobs=1, min_p=0.1, presence_penalty=1))
         zeros = np.zeros(min(rows, self.cache.slots), np.int64)
         self.sampler.sample(logits[: len(zeros)], zeros, zeros)
 
@@ -57,7 +60,7 @@ class Runner:
             assert sequence.lease
             slot, hit = sequence.lease.slot, sequence.lease.hit
             self._bounds[:, slot] = hit.start if hit.replay else 0, hit.history
-            self.sampler.assign(slot, sequence.request)
+            self.sampler.assign(slot, sequence.request, sequence.tokens[len(sequence.request.prompt) :])
             self.cache.begin(slot)
         if plan.table_updates:
             updates = to_device(np.array([(*at, block) for at, block in plan.table_updates.items()]).T, self.device)
@@ -77,8 +80,13 @@ class Runner:
             on_device[0] = torch.where(on_device[0] == ON_DEVICE, self._last_tokens[on_device[1]], on_device[0])
         return slots, on_device
 
-    def launch(self, plan: Plan, group_rows: tuple[int, ...], decode: bool) -> Launched:
-        """Run this rank's part of a step. With `decode`, no sequence in the group has more than one row."""
+    def launch(
+        self, plan: Plan, group_rows: tuple[int, ...], decode: bool, meanwhile: Callable[[], object]
+    ) -> Launched:
+        """Run this rank's part of a step. With `decode`, no sequence in the group has more than one row.
+
+        `meanwhile` is called between the forward pass and sampling, which needs to know the last step's tokens.
+        """
         slots, rows = self.prepare(plan)
         counts = np.array(plan.counts, np.int64)
         ends, stops = np.array(plan.starts, np.int64) + counts, counts.cumsum()
@@ -95,8 +103,10 @@ class Runner:
             logits = self.model.logits(hidden[last_rows])
 
         result = Launched([plan.sequences[index] for index in sampled])
+        meanwhile()
         if sampled:
-            tokens, result.scores = self.sampler.sample(logits, slots[sampled], ends[sampled])
+            masks = self._guides.masks([sequence.guide for sequence in result.sampled])
+            tokens, result.scores = self.sampler.sample(logits, slots[sampled], ends[sampled], masks)
             self._last_tokens[to_device(slots[sampled], self.device)] = tokens.clamp_min(0)
             result.tokens = to_host(tokens)
         for index, sequence in enumerate(plan.sequences):

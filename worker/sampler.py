@@ -1,13 +1,16 @@
 """Sampling and log-probabilities, on the device."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dsv4.worker.guide import Masks
 from dsv4.worker.messages import Logprob, Request
+from dsv4.worker.penalties import Penalties
 from dsv4.worker.transfer import to_device, to_host
 
 FAILED = -1
@@ -62,16 +65,24 @@ def _truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 class Sampler:
     """Holds each slot's settings, so that a step only has to index them."""
 
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
-        self._vocab_size, self._device = vocab_size, device
-        self._settings = np.zeros((slots, 3), np.float32)  # temperature, top-k, top-p
+    def __init__(self, slots: int, vocab_size: int, device: torch.device, eos: Sequence[int] = ()) -> None:
+        self._vocab_size, self._device, self._eos = vocab_size, device, eos
+        self._settings = np.zeros((slots, 4), np.float32)  # temperature, top-k, top-p, min-p
+        self._penalties = Penalties(slots, vocab_size, device)
+        self._stops: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # biases that hold before a position
+        self._may_stop = np.zeros(slots, np.int64)
         self._keys = np.zeros((slots, 2), np.int32)
         self._top = np.full(slots, -1)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    def assign(self, slot: int, request: Request) -> None:
+    def assign(self, slot: int, request: Request, generated: Sequence[int] = ()) -> None:
         temperature = 0 if request.temperature < GREEDY_BELOW else min(request.temperature, 1e30)
-        self._settings[slot] = temperature, min(request.top_k or self._vocab_size, self._vocab_size), request.top_p
+        top_k = min(request.top_k or self._vocab_size, self._vocab_size)
+        self._settings[slot] = temperature, top_k, request.top_p, request.min_p
+        self._penalties.assign(slot, request, generated)
+        self._may_stop[slot] = request.min_tokens and len(request.prompt) + request.min_tokens
+        stops = np.array([*request.stop_token_ids, *(() if request.ignore_eos else self._eos)], np.int64)
+        self._stops[slot] = stops, np.full(len(stops), -np.inf, np.float32)
         self._keys[slot] = np.frombuffer(hashlib.sha256(str(request.seed).encode()).digest()[:8], "<i4")
         self._top[slot] = -1 if request.logprobs is None else request.logprobs
         self._biases.pop(slot, None)
@@ -79,23 +90,34 @@ class Sampler:
             tokens, biases = zip(*request.logit_bias, strict=True)
             self._biases[slot] = np.array(tokens, np.int64), np.array(biases, np.float32)
 
-    def sample(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> tuple[Tensor, Scores | None]:
+    def sample(
+        self, logits: Tensor, slots: np.ndarray, positions: np.ndarray, masks: Masks | None = None
+    ) -> tuple[Tensor, Scores | None]:
         """An int32 token or FAILED for each row, and their log-probabilities if any row wants them."""
-        scores, settings = self._biased(logits, slots), self._settings[slots]
+        scores, settings = self._penalties.apply(self._biased(logits, slots, positions), slots), self._settings[slots]
+        if masks:
+            rows, words = (to_device(part, self._device) for part in masks)
+            bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self._device) & 1).flatten(1)
+            scores = scores.index_copy(0, rows, scores[rows].masked_fill_(bits[:, : self._vocab_size] == 0, -torch.inf))
         best, tokens = scores.max(1)
         if (random := settings[:, 0] > 0).any():
-            temperature, top_k, top_p = to_device(settings, self._device)[:, :, None].unbind(1)
+            temperature, top_k, top_p, min_p = to_device(settings, self._device)[:, :, None].unbind(1)
             scores = (scores - best[:, None]).div_(temperature.clamp_min(GREEDY_BELOW))
+            if settings[:, 3].any():
+                scores.masked_fill_(scores < min_p.log(), -torch.inf)
             if (random & ((settings[:, 1] < self._vocab_size) | (settings[:, 2] < 1))).any():
                 scores = _truncate(scores, top_k, top_p)
             keys, at = to_device(self._keys[slots], self._device), to_device(positions.astype(np.int32), self._device)
             drawn = scores.add_(gumbel_noise(keys, at, self._vocab_size)).argmax(1)
             tokens = torch.where(temperature[:, 0] > 0, drawn, tokens)
+        self._penalties.count(tokens, slots)
         top = int(self._top[slots].max())
         return torch.where(best.isfinite(), tokens, FAILED).int(), Scores.of(logits, tokens, top) if top >= 0 else None
 
-    def _biased(self, logits: Tensor, slots: np.ndarray) -> Tensor:
-        rows = self._biases and [(row, *self._biases[s]) for row, s in enumerate(slots.tolist()) if s in self._biases]
+    def _biased(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> Tensor:
+        rows = [(row, *self._stops[slots[row]]) for row in np.flatnonzero(positions < self._may_stop[slots]).tolist()]
+        if self._biases:
+            rows += [(row, *self._biases[slot]) for row, slot in enumerate(slots.tolist()) if slot in self._biases]
         if not rows:
             return logits
         places = to_device(np.concatenate([row * self._vocab_size + tokens for row, tokens, _ in rows]), self._device)

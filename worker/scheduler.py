@@ -6,11 +6,13 @@ from itertools import count, islice
 from operator import attrgetter
 
 from dsv4.worker.cache import PrefixCache
+from dsv4.worker.guide import Guide
 from dsv4.worker.lease import TableUpdates
 from dsv4.worker.messages import Load, Request, RequestError, Reuse
 from dsv4.worker.sequence import Sequence
 
-by_arrival = attrgetter("arrival")
+by_rank = attrgetter("rank")
+"""By priority, and then by arrival. "Oldest" and "youngest" below mean first and last in this order."""
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Scheduler:
     def __init__(self, cache: PrefixCache, slots: int, max_batch_tokens: int) -> None:
         self.cache, self.max_batch_tokens = cache, max_batch_tokens
         self.sequences: dict[str, Sequence] = {}
-        self.running: list[Sequence] = []  # both by arrival
+        self.running: list[Sequence] = []  # both by rank
         self.waiting: list[Sequence] = []
         self.free_slots = list(reversed(range(slots)))
         self.preemptions = self.computed_tokens = 0
@@ -45,15 +47,15 @@ class Scheduler:
         self._coming: dict[int, set[bytes]] = {}  # the points that running prefills will leave
         self._arrivals = count()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, guide: Guide | None = None) -> None:
         if request.id in self.sequences:
             raise RequestError(f"request {request.id} is running already")
-        sequence = Sequence(request, next(self._arrivals))
+        sequence = Sequence(request, next(self._arrivals), guide)
         sequence.computed = self.cache.find(sequence.hashes, sequence.hit_limit).start
         if self.cache.enabled:
             self._share_prefix(sequence)
         self.sequences[request.id] = sequence
-        self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=by_rank)
 
     def remove(self, request_id: str) -> None:
         """End a request, finished or aborted. Rows of it that are still in flight do no harm."""
@@ -150,16 +152,19 @@ class Scheduler:
         def left(sequence: Sequence) -> int:
             return sequence.length - sequence.computed
 
+        def urgency(sequence: Sequence) -> tuple[int, int]:
+            return sequence.request.priority, left(sequence)
+
         self._coming.clear()
         for sequence in prefilling:
             self._expect_points(sequence)
         ready = [each for each in prefilling if each.lease and not each.lease.pending]
         newcomers = islice((each for each in self.waiting if not self._follows(each)), len(self.free_slots) * admit)
-        if not budget or not (queue := sorted([*ready, *newcomers], key=by_arrival)):
+        if not budget or not (queue := sorted([*ready, *newcomers], key=by_rank)):
             return
 
-        oldest, others = queue[0], sorted(queue[1:], key=left)
-        spared = min(sum(left(other) for other in others if left(other) < left(oldest)), budget // 2)
+        oldest, others = queue[0], sorted(queue[1:], key=urgency)
+        spared = min(sum(left(other) for other in others if urgency(other) < urgency(oldest)), budget // 2)
         budget -= self._prefill(plan, oldest, budget - spared)
         for other in others:
             # While the oldest waits for memory, no newcomer takes it.
@@ -194,13 +199,13 @@ class Scheduler:
                 sequence.reuse = sequence.explain(sequence.lease)
                 self.reuse = self.reuse.plus(sequence.reuse)
             self.waiting.remove(sequence)
-            insort(self.running, sequence, key=by_arrival)
+            insort(self.running, sequence, key=by_rank)
             self._expect_points(sequence)
 
     def _preempt_youngest(self) -> None:
         victim = self.running[-1]
         self._stop(victim)
-        insort(self.waiting, victim, key=by_arrival)
+        insort(self.waiting, victim, key=by_rank)
         self.preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Container
 
+from dsv4.worker.guide import Guide
 from dsv4.worker.lease import Lease
 from dsv4.worker.messages import Request, Reuse
 from dsv4.worker.prefix import Hashes
@@ -12,22 +13,24 @@ class Sequence:
     """Its state is a few lengths: computed <= length, and len(tokens) <= length <= final_length."""
 
     __slots__ = (
-        "arrival",
         "branches",
         "computed",
         "final_length",
+        "guide",
         "hashes",
         "lease",
         "length",
+        "rank",
         "request",
         "reuse",
         "scored",
         "tokens",
     )
 
-    def __init__(self, request: Request, arrival: int) -> None:
+    def __init__(self, request: Request, arrival: int, guide: Guide | None = None) -> None:
         # Arrays, since the garbage collector would walk lists of a million tokens.
-        self.request, self.arrival = request._replace(prompt=array("I", request.prompt)), arrival
+        self.request, self.guide = request._replace(prompt=array("I", request.prompt)), guide
+        self.rank = request.priority, arrival
         self.tokens = array("I", self.request.prompt)
         self.hashes = Hashes(self.tokens, request.cache_salt)
         self.length = len(self.tokens)
@@ -58,8 +61,13 @@ class Sequence:
         return Reuse(len(request.prompt), hit.start, lease.from_host, evicted, no_point, elsewhere)
 
     def append(self, token: int, eos: Container[int]) -> str | None:
-        """Take a sampled token. Returns the reason to finish, if there is one."""
+        """Take a sampled token. Returns the reason to finish, if there is one. A guide may raise RequestError."""
         self.tokens.append(token)
-        if token in eos and not self.request.ignore_eos:
+        request, guide = self.request, self.guide
+        if guide:
+            guide.accept(token)
+        if token in request.stop_token_ids or (
+            token in eos and (not request.ignore_eos or (guide and guide.enforcing))
+        ):
             return "stop"
         return "length" if len(self.tokens) == self.final_length else None

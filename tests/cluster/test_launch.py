@@ -41,7 +41,7 @@ def test_the_installed_demo_answers_then_drains_and_leaves_no_process(tmp_path, 
         assert "its text is meaningless" in server.log and len(server.workers()) == 2
         curl = re.search(r"curl .*", server.log)[0]
         assert '"text_completion"' in subprocess.check_output(curl, shell=True, text=True)
-        reply = server.client.completions.create(model="demo", prompt="Hello", max_tokens=5, temperature=0)
+        reply = server.openai.completions.create(model="demo", prompt="Hello", max_tokens=5, temperature=0)
         assert reply.usage.prompt_tokens == 5 and reply.choices[0].text
 
         started = psutil.Process(server.process.pid).children(recursive=True)

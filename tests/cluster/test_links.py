@@ -7,9 +7,10 @@ import pytest
 from dsv4.cluster import wire
 from dsv4.cluster.errors import ApiError
 from dsv4.cluster.fleet import Fleet
+from dsv4.cluster.job import Job
 from dsv4.cluster.link import LinkServer
 from dsv4.cluster.wire import Hello
-from dsv4.worker.messages import DEVICE, Flush, Load, Output, Report, Request
+from dsv4.worker.messages import DEVICE, Flush, Load, Output, Report, Request, Reuse
 from dsv4.worker.prefix import Hashes, Leaf
 
 LEAVES = (Leaf("swa", 128, 1), Leaf("c4", 128), Leaf("c128", 256))
@@ -17,6 +18,11 @@ LEAVES = (Leaf("swa", 128, 1), Leaf("c4", 128), Leaf("c128", 256))
 
 def hello(name, group=None, rank=0, size=1):
     return Hello(name, group or name, rank, size, 0, 4, 10_000, LEAVES, 512)
+
+
+def submit(fleet, request):
+    fleet.submit(job := Job(), request, Hashes(request.prompt))
+    return job
 
 
 async def until(condition):
@@ -38,7 +44,7 @@ def test_links_need_the_secret_resync_and_free_what_a_lost_peer_asked_for(monkey
         fleet = Fleet(discover, 0)
         await until(fleet.status)
         with pytest.raises(ApiError, match="no group"):  # half a group cannot serve
-            fleet.submit(Request("r", tokens), Hashes(tokens))
+            submit(fleet, Request("r", tokens))
         known[1] = second
         await until(fleet.serving)
 
@@ -47,7 +53,7 @@ def test_links_need_the_secret_resync_and_free_what_a_lost_peer_asked_for(monkey
             changes = {leaf.name: dict.fromkeys(Hashes(tokens).chain(leaf.stride), DEVICE) for leaf in LEAVES}
             servers[1].publish(Report(changes=changes))
         await until(lambda: any(view.predict(Hashes(tokens), 256).start for view in fleet.serving()))
-        job = fleet.submit(Request("r", tokens), Hashes(tokens))
+        job = submit(fleet, Request("r", tokens))
         assert job.worker == "w1"
         await until(lambda: commands)
         servers[1].close()
@@ -78,15 +84,15 @@ def test_ingresses_see_each_others_placements_and_a_flush_waits_for_every_worker
             return view.requests, view.prefill_tokens, view.predict(Hashes(tokens), 1024).start
 
         first, second = await joined(), await joined()
-        job = first.submit(Request("r", tokens), Hashes(tokens))
+        job = submit(first, Request("r", tokens))
         await until(lambda: seen_by(second) == (1, 1025, 1024))  # before the worker's next step
         servers[job.worker].publish(Report(taken=["r"], load=Load(1, 0, 900)))
         fleets = [first, second, await joined()]
         await until(lambda: [seen_by(fleet) for fleet in fleets] == [(1, 900, 1024)] * 3)
-        twin = second.submit(Request("twin", tokens), Hashes(tokens))
+        twin = submit(second, Request("twin", tokens))
         assert twin.worker == job.worker
         twin.close()
-        servers[job.worker].publish(Report(outputs=[Output("r", [5])], load=Load(1)))
+        servers[job.worker].publish(Report(outputs=[Output("r", [5], reuse=Reuse(1025))], load=Load(1)))
         await until(lambda: [seen_by(fleet) for fleet in fleets] == [(1, 0, 0)] * 3)
 
         flush = asyncio.create_task(first.flush())

@@ -31,8 +31,8 @@ def test_status_and_models(server, mini):
     workers = server.workers()
     assert [(worker["rank"], worker["healthy"]) for worker in workers] == [(0, True), (1, True)] * 2
     assert [len({worker[key] for worker in workers}) for key in ("id", "pid", "group")] == [4, 4, 2]
-    assert [model.id for model in server.client.models.list()] == [str(mini), "mini"]
-    assert server.client.models.retrieve("mini").id == "mini"
+    assert [model.id for model in server.openai.models.list()] == [str(mini), "mini"]
+    assert server.openai.models.retrieve("mini").id == "mini"
 
 
 def test_prompts_spread_and_return_to_the_worker_that_has_their_prefix(server):
@@ -51,8 +51,8 @@ def test_prompts_spread_and_return_to_the_worker_that_has_their_prefix(server):
 
 def test_a_stream_equals_the_whole_reply(server):
     options = {"model": "mini", "prompt": "héllo 世界", "max_tokens": 30, "seed": 5, "logprobs": 2, "echo": True}
-    whole = server.client.completions.create(**options)
-    *chunks, last = server.client.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    whole = server.openai.completions.create(**options)
+    *chunks, last = server.openai.completions.create(**options, stream=True, stream_options={"include_usage": True})
     choice = whole.choices[0]
     assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
     assert choice.text.startswith("héllo 世界") and choice.logprobs.token_logprobs[0] is None
@@ -63,7 +63,7 @@ def test_a_stream_equals_the_whole_reply(server):
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [choice.finish_reason]
     assert (last.choices, last.usage) == ([], whole.usage)
     assert len(choice.logprobs.tokens) == whole.usage.total_tokens
-    assert server.client.completions.create(**options | {"seed": 6}).choices[0].text != choice.text
+    assert server.openai.completions.create(**options | {"seed": 6}).choices[0].text != choice.text
 
 
 def test_a_stop_string_across_tokens_ends_the_request(server):
@@ -118,12 +118,11 @@ def test_a_disconnect_frees_the_request(server, stream):
         ({"prompt": "a", "logit_bias": {"1024": 1}}, 400, "token ID 1024"),
         ({"prompt": "a", "max_tokens": 10**30}, 400, "maximum context length"),
         ({"prompt": "far too long " * 1_000_000}, 400, "the prompt exceeds"),
-        ({"prompt": [5] * 1_000_000}, 400, "the prompt exceeds"),
+        ({"prompt": [5] * 5_000_000}, 400, "the prompt exceeds"),
         ({"prompt": "a", "stream_options": {"x": 1}}, 400, "stream_options.x: this parameter"),
         ({"prompt": "a", "top_p": 2}, 400, "top_p"),
         ({"prompt": "a", "stop": ""}, 400, "stop"),
-        ({"prompt": "a", "n": 2}, 400, "n: only 1"),
-        ({"prompt": "a", "min_p": 0.1}, 400, "min_p: this parameter is not supported"),
+        ({"prompt": "a", "typical_p": 0.1}, 400, "typical_p: this parameter is not supported"),
         ({"prompt": "a", "model": "other"}, 404, "'other' is not served"),
     ],
     ids=lambda value: str(value)[:40],
@@ -159,4 +158,4 @@ def test_a_lost_rank_fails_only_its_groups_requests_and_is_replaced(server):
     survivors = {worker["pid"] for worker in before if worker["group"] != own["group"]}
     assert {worker["pid"] for worker in server.workers()} & {worker["pid"] for worker in before} == survivors
     with pytest.raises(openai.NotFoundError):
-        server.client.completions.create(model="other", prompt="a")
+        server.openai.completions.create(model="other", prompt="a")

@@ -13,6 +13,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 from harness import ROOT
@@ -34,7 +35,19 @@ def is_alive(process):
     return False
 
 
-class Server:
+class Client:
+    key = None
+
+    def open(self, path, body=None, headers=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = ({"x-api-key": self.key} if self.key else {}) if headers is None else headers
+        try:
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=300)
+        except urllib.error.HTTPError as error:
+            return error
+
+
+class Server(Client):
     def __init__(self, *args, command=(DSV4,), config=None, env=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
@@ -58,7 +71,8 @@ class Server:
             self.__exit__()
             raise
         self.model, self.url = re.search(r"Serving (.*) at (\S+)", self.log).groups()
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
         return self
 
     def __exit__(self, *_):
@@ -75,13 +89,6 @@ class Server:
     def log(self):
         return self._log.read_text()
 
-    def open(self, path, body=None):
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        try:
-            return urllib.request.urlopen(self.url + path, data, timeout=300)
-        except urllib.error.HTTPError as error:
-            return error
-
     def complete(self, prompt, **options):
         """The reply's JSON, and its worker."""
         body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, "ignore_eos": True} | options
@@ -92,6 +99,9 @@ class Server:
 
     def stream(self, prompt, **options):
         return self.open("/v1/completions", {"prompt": prompt, "stream": True, "ignore_eos": True} | options)
+
+    def tokens(self, text):
+        return json.load(self.open("/tokenize", {"prompt": text}))["tokens"]
 
     def workers(self):
         return json.load(self.open("/status"))["workers"]
@@ -107,6 +117,6 @@ class Server:
 
 def events(reply):
     """The data of each server-sent event but the closing one."""
-    *data, last = [line.removeprefix(b"data: ").strip() for line in reply if line.strip()]
+    *data, last = [line.removeprefix(b"data: ").strip() for line in reply if line.startswith(b"data: ")]
     assert last == b"[DONE]"
     return list(map(json.loads, data))

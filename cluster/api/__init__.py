@@ -1,0 +1,1 @@
+"""The HTTP APIs. They know of a fleet, and nothing of Ray."""

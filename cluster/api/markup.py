@@ -1,0 +1,88 @@
+"""Tells tool calls from text that only looks like them.
+
+DeepSeek's parser takes any markup for a call, and drops what is cut short. So it is given other spellings, which a
+model cannot write, and sees them only for a block that is whole, well formed and the last thing in the output.
+"""
+
+import json
+import re
+import secrets
+from typing import NoReturn
+
+from deepseek_recipe import SpecialTokens
+
+DSML = "｜DSML｜"
+OPEN, CLOSE = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
+_INVOKE = f'<{DSML}invoke name="'
+_HEAD = re.compile(rf'\s*{_INVOKE}([^"\n]+)">')
+_PARAMETER = re.compile(rf'\s*<{DSML}parameter name="([^"\n]*)" string="(true|false)">(.*?)</{DSML}parameter>', re.S)
+_TAIL, _CLOSE = re.compile(rf"\s*</{DSML}invoke>"), re.compile(rf"\s*{CLOSE}")
+
+_dsml, _start, END_OF_REASONING, _eos = (f"\x00{secrets.token_hex(8)}" for _ in range(4))
+PRIVATE_SPELLINGS = SpecialTokens(dsml=_dsml, thinking_start=_start, thinking_end=END_OF_REASONING, eos=_eos)
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+def _read_block(text: str) -> tuple[list[str], int] | None:
+    """The calls of the block that `text` opens, in the private spelling, and where it ends."""
+    calls, at = [], len(OPEN)
+    while head := _HEAD.match(text, at):
+        lines, at = [f'<{_dsml}invoke name="{head[1]}">'], head.end()
+        while parameter := _PARAMETER.match(text, at):
+            (name, is_string, value), at = parameter.groups(), parameter.end()
+            if is_string == "false":
+                try:
+                    json.loads(value, parse_constant=_no_constant)
+                except (ValueError, RecursionError):
+                    return None
+            lines.append(f'<{_dsml}parameter name="{name}" string="{is_string}">{value}</{_dsml}parameter>')
+        if not (tail := _TAIL.match(text, at)):
+            return None
+        calls.append("\n".join([*lines, f"</{_dsml}invoke>\n"]))
+        at = tail.end()
+    return (calls, close.end()) if calls and (close := _CLOSE.match(text, at)) else None
+
+
+class CallGate:
+    """Holds text back while it may be a block of calls."""
+
+    def __init__(self, several: bool) -> None:
+        self._several, self._held = several, ""
+        self._unread = 0  # no closing tag before this ends the held block
+
+    def push(self, text: str) -> str:
+        """Returns the text that is surely no call."""
+        self._held, sure = self._held + text, ""
+        while (count := self._plain_length()) > 0:
+            sure, self._held, self._unread = sure + self._held[:count], self._held[count:], 0
+        return sure
+
+    def finish(self, may_call: bool = True) -> tuple[str, str]:
+        """What is still held: as text, and as the markup of its calls, if it ends in some."""
+        held, self._held, self._unread = self._held, "", 0
+        for opening in re.finditer(OPEN, held) if may_call else ():
+            rest = held[opening.start() :]
+            if (block := _read_block(rest)) and not rest[block[1] :].strip():
+                calls = "".join(block[0] if self._several else block[0][:1])
+                return held[: opening.start()], f"<{_dsml}tool_calls>\n{calls}</{_dsml}tool_calls>"
+        return held, ""
+
+    def _plain_length(self) -> int:
+        held = self._held
+        if not held.startswith(OPEN):
+            if (at := held.find(OPEN)) < 0:
+                at = held.rfind("<")
+                at = at if at >= 0 and OPEN.startswith(held[at:]) else len(held)
+            return at
+        if not _INVOKE.startswith(held[len(OPEN) : len(OPEN) + 256].lstrip()[: len(_INVOKE)]):
+            return len(OPEN)
+        if (at := held.find(CLOSE, self._unread)) < 0:
+            self._unread = max(self._unread, len(held) - len(CLOSE))
+        elif held[at + len(CLOSE) :].strip():
+            self._unread = at + 1
+            if (block := _read_block(held)) and held[block[1] :].strip():
+                return block[1]
+        return 0

@@ -1,0 +1,43 @@
+"""The model as the APIs see it: its names, its tokenizer, and what it can be asked."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsv4.cluster.api.prompts import Prompts
+from dsv4.cluster.config import Config
+from dsv4.cluster.errors import ApiError
+from dsv4.cluster.text import Vocabulary
+from dsv4.model.config import ModelConfig, read_json
+from dsv4.worker.grammars import Grammars
+from dsv4.worker.messages import Request, RequestError
+
+
+class Served:
+    def __init__(self, folder: Path, config: Config) -> None:
+        model, release = ModelConfig.from_folder(folder), config.reasoning_levels
+        if release == "auto":
+            release = "0731" if any(key.startswith("dspark_") for key in read_json(folder / "config.json")) else "april"
+        self.names, self.vocab_size = config.names, model.vocab_size
+        self.vocabulary, self.prompts = Vocabulary(folder), Prompts(folder, release, config.thinking)
+        self._grammars = Grammars(folder, model)
+
+    def name(self, asked: str | None) -> str:
+        if asked is not None and asked not in self.names:
+            message = f"the model {asked[:200]!r} is not served here; use {' or '.join(map(repr, self.names))}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return asked or self.names[0]
+
+    def check_length(self, text: str, limit: int, param: str = "prompt") -> None:
+        """Refuse a text that is far too long, before tokenizing it takes much memory."""
+        if self.vocabulary.surely_over(text, limit):
+            raise too_long(limit, param)
+
+    def check(self, requests: Sequence[Request], max_model_len: int) -> None:
+        """Raise what a worker would, while the status line can still say so. The requests are draws of one prompt."""
+        requests[0].check(self.vocab_size, max_model_len)
+        if requests[0].grammar:
+            self._grammars.matcher(requests[0].grammar)
+
+
+def too_long(limit: int, param: str = "prompt") -> RequestError:
+    return RequestError(f"the prompt exceeds this server's maximum context length of {limit}", param)

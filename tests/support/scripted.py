@@ -1,0 +1,101 @@
+"""The real API, fleet and link on loopback, before a worker that says what a test tells it to."""
+
+import asyncio
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import anthropic
+import openai
+import uvicorn
+from harness import DATA
+from servers import Client, wait_for
+
+from dsv4.cluster.api.routes import Api
+from dsv4.cluster.api.served import Served
+from dsv4.cluster.config import Config
+from dsv4.cluster.fleet import Fleet
+from dsv4.cluster.link import LinkServer
+from dsv4.cluster.wire import Hello
+from dsv4.worker.messages import Load, Logprob, Output, Report, Request, Reuse
+from dsv4.worker.prefix import Leaf
+
+EOS, KEY = 1, "secret-key"
+CONFIG = Config(model="mini", api_keys=("other", KEY), max_waiting=2, keep_alive_seconds=0.05)
+
+
+class Scripted(Client):
+    def __init__(self):
+        self.served, self.key = Served(DATA, CONFIG), KEY
+        self.requests, self.running, self.gate = [], {}, threading.Event()
+        self.say("")
+
+    def say(self, *pieces, step=1, end=(EOS,), hold_at=None):
+        """Each piece is text, tokenized on its own, or a list of IDs. At `hold_at` tokens it waits for `gate`."""
+        encode = self.served.vocabulary.encode
+        self.script = [token for piece in pieces for token in (encode(piece) if isinstance(piece, str) else piece)]
+        self.script += end
+        self.step, self.hold_at = step, hold_at
+        self.gate.clear()
+
+    def prompt(self):
+        return b"".join(map(self.served.vocabulary.bytes_of, self.requests[-1].prompt)).decode()
+
+    def post(self, path, body):
+        with self.open(path, body) as reply:
+            return reply.status, json.load(reply)
+
+    def submit(self, commands):
+        for command in commands:
+            if isinstance(command, Request):
+                self.requests.append(command)
+                self.running[command.id] = asyncio.ensure_future(self._answer(command))
+                self._report(taken=[command.id])
+            elif isinstance(command, str) and command in self.running:
+                self.running.pop(command).cancel()
+                self._report()
+            elif not isinstance(command, str):
+                self._report(taken=[command.id])
+
+    def _report(self, **news):
+        self.link.publish(Report(load=Load(len(self.running)), **news))
+
+    async def _answer(self, request):
+        script, top = self.script[: request.max_tokens], request.logprobs or 0
+        for at in range(0, len(script) or 1, self.step):
+            while at == self.hold_at and not self.gate.is_set():
+                await asyncio.sleep(0.005)
+            tokens, finish = script[at : at + self.step], None
+            if at + self.step >= len(script):
+                finish = "stop" if tokens[-1:] == [EOS] else "length"
+                del self.running[request.id]
+            entry = Logprob(-1.0, list(range(70, 70 + top)), [-2.0] * top)
+            logprobs = [entry] * len(tokens) * (request.logprobs is not None)
+            scores = [entry] * (len(request.prompt) - 1) * (request.score_prompt and not at)
+            reuse = None if at else Reuse(len(request.prompt), 2)
+            self._report(outputs=[Output(request.id, tokens, logprobs, scores, finish, reuse=reuse)])
+            await asyncio.sleep(0)
+
+    async def serve(self, listener):
+        self.link = LinkServer(Hello("w", "g", 0, 1, 0, 4, 200_000, [Leaf("kv", 128)], 0), self.submit)
+        address = await self.link.listen("127.0.0.1")
+        self.api = Api(Fleet(lambda: asyncio.sleep(0, [address]), CONFIG.max_waiting), self.served, CONFIG)
+        self.server = uvicorn.Server(uvicorn.Config(self.api.app, log_level="error", lifespan="off"))
+        await self.server.serve([listener])
+
+
+@contextmanager
+def scripted_server():
+    own, listener = Scripted(), socket.create_server(("127.0.0.1", 0))
+    own.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    own.openai = openai.OpenAI(base_url=f"{own.url}/v1", api_key=KEY, max_retries=0)
+    own.anthropic = anthropic.Anthropic(base_url=own.url, api_key=KEY, max_retries=0)
+    thread = threading.Thread(target=asyncio.run, args=(own.serve(listener),), daemon=True)
+    thread.start()
+    wait_for(lambda: own.open("/health").status == 200)
+    try:
+        yield own
+    finally:
+        own.server.should_exit = own.server.force_exit = True
+        thread.join(10)
