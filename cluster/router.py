@@ -16,6 +16,8 @@ Policy = Literal["prefix", "round_robin", "least_loaded"]
 # Costs are in tokens of prefill.
 MISS_COST = 8
 """A recomputed token delays its own request, then those beside it, and its blocks evict others."""
+HISTORY_SHARE = 1 / 8
+"""History with no resume point saves this request nothing, but there it leaves one for the next."""
 HOST_COST = 0.05
 SEQUENCE_COST = 512
 GROUP_SHARE = 0.5
@@ -78,21 +80,21 @@ class Router:
         for worker, own in zip(workers, work, strict=True):
             busiest[worker.hello.group] = max(busiest.get(worker.hello.group, 0), own)
         # Copying a popular prefix to one more worker is paid for by all that will use it there.
-        best, holder = max(zip(hits, workers, strict=True), key=lambda pair: (pair[0].start, not pair[0].promised))
-        sharers = 1
-        if best.start >= (unit := holder.geometry.unit):
-            sharers = self._sharers(hashes.key_at(best.start, unit))
-        miss_cost = MISS_COST / (1 if best.promised else sharers)  # a second copy would be ready no sooner
+        worths = [hit.start + HISTORY_SHARE * (hit.history - hit.start) for hit in hits]
+        top = max(range(len(workers)), key=worths.__getitem__)
+        best, unit = hits[top], workers[top].geometry.unit
+        miss_cost = MISS_COST / (self._sharers(hashes.key_at(best.history, unit)) if best.history else 1)
         # A popular prefix must not draw all the new text after it into one cache.
         recent_cost = RECENT_COST + min(best.start, length - best.start)
         most_recent = max(1, *(worker.recent_tokens for worker in workers))
         return [
-            miss_cost * (best.start - hit.start)
+            miss_cost * (worths[top] - worth)
             + min(HOST_COST, miss_cost / 2) * hit.from_host
             + own
+            - min(hit.promised, worker.prefill_tokens)  # elsewhere it would wait as long for those
             + GROUP_SHARE * (busiest[worker.hello.group] - own)
             + recent_cost * worker.recent_tokens / most_recent
-            for worker, hit, own in zip(workers, hits, work, strict=True)
+            for worker, hit, worth, own in zip(workers, hits, worths, work, strict=True)
         ]
 
     def _sharers(self, key: bytes) -> int:

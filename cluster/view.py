@@ -14,7 +14,7 @@ class Prediction(NamedTuple):
     start: int = 0  # tokens that would not be computed
     history: int = 0
     from_host: int = 0
-    promised: bool = False  # it rests on a prompt that is still being computed
+    promised: int = 0  # of `start`, those that an earlier prompt has yet to compute
 
 
 class WorkerView:
@@ -54,7 +54,7 @@ class WorkerView:
         if self._promised and first < most and (keys := hashes.chain(shape.unit))[first] in self._promised:
             # The worker computes a common prefix once, and leaves a resume point at its end.
             reach = shape.unit * bisect_left(keys, True, first, most, key=lambda key: key not in self._promised)
-            return Prediction(reach, max(reach, history), from_host, promised=True)
+            return Prediction(reach, max(reach, history), from_host, reach - start)
         return Prediction(start, history, from_host)
 
     def apply(self, frame: Frame) -> bool:

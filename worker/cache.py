@@ -4,7 +4,7 @@ from bisect import insort
 from collections.abc import Iterable, Iterator
 
 from dsv4.worker.lease import Absent, Holding, Lease, TableUpdates
-from dsv4.worker.points import EARLY_POINT, PointPolicy
+from dsv4.worker.points import PointPolicy
 from dsv4.worker.prefix import Geometry, Hashes, Hit, Leaf
 from dsv4.worker.tiers import Capacity, Move, Tiers
 
@@ -19,16 +19,18 @@ class PrefixCache:
         """What is being copied from the host, and into which block. Call `land` once the moves are done."""
         self._policy = PointPolicy(geometry)
         self._updates: TableUpdates = {}
-        self._epoch = 0
+        self.epoch = 0
+        """How many flushes there have been."""
 
     def find(self, hashes: Hashes, limit: int) -> Hit:
         """Look a prefix up in both tiers. It takes nothing, and leaves the order of eviction alone."""
         return self.geometry.find(hashes, limit, self.tiers.held) if self.enabled else Hit()
 
-    def open(self, slot: int, hashes: Hashes, length: int, hit: Hit, branches: Iterable[int] = ()) -> Lease | None:
+    def open(self, slot: int, hashes: Hashes, length: int, hit: Hit, epoch: int | None = None) -> Lease | None:
         """Mount a hit, with history for `length` tokens and room for one row; or take nothing, and return None.
 
         Reserving the whole prompt's history keeps half-done prefills from preempting each other.
+        A sequence that has run before gives its first lease's `epoch`.
         """
         mounts = []
         for number, leaf in enumerate(self.geometry.leaves):
@@ -45,8 +47,9 @@ class PrefixCache:
                 return None
             mounts.append((Holding(leaf, number, pool, end), found))
 
-        points = self._policy.plan(hashes, length, hit, branches) if self.enabled else []
-        lease = Lease(slot, hashes, hit, self._epoch, length, points, hit.start, [holding for holding, _ in mounts])
+        points = self._policy.plan(hashes, length, hit) if self.enabled else []
+        epoch = self.epoch if epoch is None else epoch
+        lease = Lease(slot, hashes, hit, epoch, length, points, hit.start, [holding for holding, _ in mounts])
         for holding, found in mounts:
             self._mount(lease, holding, found)
         self.grow(lease, hit.start + 1)
@@ -75,6 +78,8 @@ class PrefixCache:
             self._leave_point(lease, lease.points.pop(0))
             if not lease.points:
                 self._supersede(lease)
+        for point in self._policy.in_output(lease.length, before, computed):
+            self._leave_spare_point(lease, point)
         for holding in lease.holdings:
             if holding.leaf.tail:
                 # The last boundary's tail stays, to become a resume point if the sequence ends before the next.
@@ -85,9 +90,8 @@ class PrefixCache:
     def close(self, lease: Lease) -> None:
         """Give everything back, leaving a resume point at the last boundary."""
         if self._shares(lease) and not lease.pending:
-            last = self._policy.last(lease.length)
             for leaf in self.geometry.gapped:  # the prompt's points are to last as long as its history
-                self.tiers.requeue(leaf.name, self._tail_keys(lease, leaf, (last - EARLY_POINT, last)))
+                self.tiers.requeue(leaf.name, self._tail_keys(lease, leaf, self._policy.endings(lease.length)))
             self._leave_point(lease, self._last_point(lease))
         # Both backwards, so that a prefix is evicted from its end.
         for absent in reversed(lease.absent):
@@ -99,7 +103,7 @@ class PrefixCache:
         lease.holdings.clear()
 
     def expect_branch(self, hashes: Hashes, point: int, leases: Iterable[Lease]) -> None:
-        """A prompt parts from others at `point`. Those of `leases` that have yet to pass it leave a point there."""
+        """Prompts part at `point`. Later leases leave a point there, and so do those of `leases` not yet past it."""
         self._policy.note_branch(hashes, point, sure=True)
         for lease in leases:
             if point > lease.committed and lease.hit.is_exact_at(point) and point not in lease.points:
@@ -115,10 +119,14 @@ class PrefixCache:
     def fetch(self, leases: Iterable[Lease]) -> None:
         """Start bringing absent blocks back, unless some are on their way."""
         budget, moves = 0 if self.arriving else FETCH_TOKENS, dict[str, Move]()
+        asked = set[tuple[str, int]]()
         for lease in leases:
-            while lease.absent and budget > 0:
+            while lease.absent and budget > 0 and (lease.absent[0].pool.name, lease.absent[0].entry) not in asked:
                 holding, index, host, entry = absent = lease.absent.popleft()
                 leaf, sources = holding.leaf, host.blocks(entry)
+                if not leaf.tail and self._mount_returned(lease, absent):
+                    continue
+                asked.add((host.name, entry))
                 if not leaf.tail:
                     self._place(lease, holding, index, holding.allocate())
                 holding.pool.acquire(block := holding.blocks[index])  # the copy outlives an abort
@@ -140,7 +148,7 @@ class PrefixCache:
 
     def flush(self) -> None:
         """Forget everything. Running sequences go on, but leave nothing behind."""
-        self._epoch += 1
+        self.epoch += 1
         for leaf, held in self.tiers.held.items():
             for key in list(held):
                 self.tiers.forget(leaf, key)
@@ -173,8 +181,20 @@ class PrefixCache:
                 self._place(lease, holding, index, block)
             holding.reserve(-(-lease.length // leaf.stride) - len(on_device))
 
+    def _mount_returned(self, lease: Lease, absent: Absent) -> bool:
+        """Take a block that another sequence has brought back meanwhile, if one has."""
+        holding, leaf = absent.holding, absent.holding.leaf
+        if (block := self.tiers.held[leaf.name].get(lease.hashes.chain(leaf.stride)[absent.at], -1)) < 0:
+            return False
+        holding.reserve(-1)
+        holding.pool.acquire(block)
+        self._place(lease, holding, absent.at, block)
+        absent.pool.release(absent.entry)
+        lease.pending -= 1
+        return True
+
     def _shares(self, lease: Lease) -> bool:
-        return self.enabled and lease.epoch == self._epoch
+        return self.enabled and lease.epoch == self.epoch
 
     def _last_point(self, lease: Lease) -> int:
         """The last boundary at which the sequence's tails are exact, or 0."""
@@ -183,7 +203,7 @@ class PrefixCache:
 
     def _tail_keys(self, lease: Lease, leaf: Leaf, points: Iterable[int]) -> Iterator[bytes]:
         for point in points:
-            for index in leaf.tail_at(point - point % self.geometry.unit):
+            for index in leaf.tail_at(point):
                 yield lease.hashes.chain(leaf.stride)[index]
 
     def _place(self, lease: Lease, holding: Holding, index: int, block: int) -> None:
@@ -193,6 +213,16 @@ class PrefixCache:
         for holding in lease.holdings if self._shares(lease) else ():
             for index in holding.leaf.tail_at(point):
                 self._publish(lease, holding, index)
+
+    def _leave_spare_point(self, lease: Lease, point: int) -> None:
+        """One that is kept only while memory is free."""
+        new = {
+            leaf.name: [key for key in self._tail_keys(lease, leaf, [point]) if key not in self.tiers.held[leaf.name]]
+            for leaf in self.geometry.gapped
+        }
+        self._leave_point(lease, point)
+        for leaf, keys in new.items():
+            self.tiers.requeue(leaf, keys, superseded=True)
 
     def _supersede(self, lease: Lease) -> None:
         if gapped := self.geometry.gapped:

@@ -30,10 +30,14 @@ STRAY_SHARE = 0.02
 """A near-tie in a top-k may fall the other way and move a few of the prompt's positions; a fault moves most."""
 STEPS = ({0: 1}, {0: 1, 1: 1, 2: 1}, {1: 1}, {3: 7}, {0: 1, 1: 1, 2: 1, 3: 1}, {3: 1}, {3: 1, 0: 1, 1: 1})
 """Rows by slot: two buckets alternate around a prefill, and the larger is both full and padded."""
+SETTINGS: dict[str, dict[str, Any]] = {
+    "parity_host": {"host_cache_mb": 32},
+    "parity_hisparse": {"host_cache_mb": 32, "hisparse": True},
+}
 
 
 def check_model(name: Name, folder: Path, device: torch.device) -> Result:
-    chosen: dict[str, Any] = {"precision": name.setting, "device": device.type}
+    chosen: dict[str, Any] = {"precision": name.setting, "device": device.type} | SETTINGS.get(name.check, {})
     settings = EngineSettings(**chosen, max_model_len=1024, max_batch_tokens=256, max_num_seqs=4, cache_mb=128)
     with redirect_stderr(io.StringIO()):  # the progress bar would break the table
         engine = Engine(_checkpoint(folder), settings)
@@ -98,6 +102,9 @@ def _serve(engine: Engine, max_tokens: int, score_prompt: bool = False) -> tuple
 def _generation(cached: bool, engine: Engine) -> Result:
     if cached:
         _serve(engine, 1)
+    for pool in engine.cache.tiers.pools.values() if engine.cache.tiers.host else ():
+        for block in [pool.allocate() for _ in range(pool.unused)]:  # this evicts it all to the host
+            pool.release(block)
     outputs, seconds = _serve(engine, len(CASE["tokens"]))
     tokens = [token for output in outputs for token in output.tokens]
     logprobs = [entry.value for output in outputs for entry in output.logprobs]
@@ -138,6 +145,8 @@ MODEL_CHECKS: dict[Name, Callable[[Engine], Result]] = {
     Name("replay", "native"): _replay,
     Name("parity_cold", "float32"): partial(_generation, False),
     Name("parity_cached", "float32"): partial(_generation, True),
+    Name("parity_host", "float32"): partial(_generation, True),
+    Name("parity_hisparse", "float32"): partial(_generation, True),
     Name("parity_prompt", "float32"): _exact_prompt,
     Name("parity_prompt", "native"): _native_prompt,
 }

@@ -1,7 +1,8 @@
 """Makes the cache's copies. On a GPU, those to and from the host run on a stream of their own, beside the steps."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,6 +13,13 @@ from dsv4.model.host_memory import HostMemory
 from dsv4.worker.memory import MOVE_BYTES
 from dsv4.worker.tiers import ON_HOST, Move
 from dsv4.worker.transfer import to_device
+
+
+def _runs(blocks: list[int]) -> Iterator[tuple[slice, slice]]:
+    """Each run of adjacent blocks, and its place in the list."""
+    starts = [at for at, block in enumerate(blocks) if not at or block != blocks[at - 1] + 1]
+    for start, end in pairwise([*starts, len(blocks)]):
+        yield slice(blocks[start], blocks[end - 1] + 1), slice(start, end)
 
 
 class Mover:
@@ -57,8 +65,8 @@ class Mover:
             if self._stream:
                 self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.StreamContext(self._stream):
-                for block, data in zip(move.targets[first : first + most], staged, strict=True):
-                    host[block].copy_(data, non_blocking=True)
+                for blocks, rows in _runs(move.targets[first : first + most]):
+                    host[blocks].copy_(staged[rows], non_blocking=True)
             if self._stream:
                 staged.record_stream(self._stream)
                 self._saving.append((self._stream.record_event(), staged.nbytes))
@@ -71,8 +79,8 @@ class Mover:
             self._stream.wait_stream(torch.cuda.current_stream())  # which may still use what the blocks held
         with torch.cuda.StreamContext(self._stream):
             staged = torch.empty(len(move.sources), host.shape[1], dtype=torch.uint8, device=self._device)
-            for block, data in zip(move.sources, staged, strict=True):
-                data.copy_(host[block], non_blocking=True)
+            for blocks, rows in _runs(move.sources):
+                staged[rows].copy_(host[blocks], non_blocking=True)
             self._write(move, staged.view(torch.int32))
         if self._stream:
             self._fetched = self._stream.record_event()

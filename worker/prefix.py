@@ -11,6 +11,8 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 KEY_BYTES = 16
+HASHED_TOKENS = 128
+"""A stride that is a multiple of this takes its keys from this one's chain."""
 
 
 def as_array(tokens: Sequence[int]) -> array[int]:
@@ -32,7 +34,11 @@ class Hashes:
     def chain(self, stride: int) -> list[bytes]:
         """The key of each whole block."""
         keys = self._chains.setdefault(stride, [])
-        if (len(keys) + 1) * stride <= len(self._tokens):
+        if (len(keys) + 1) * stride > len(self._tokens):
+            return keys
+        if (step := stride // HASHED_TOKENS) > 1 and stride % HASHED_TOKENS == 0:
+            keys += self.chain(HASHED_TOKENS)[(len(keys) + 1) * step - 1 :: step]
+        else:
             data = as_array(self._tokens[len(keys) * stride :] if keys else self._tokens).tobytes()
             key, size = keys[-1] if keys else self._root, 4 * stride
             for end in range(size, len(data) + 1, size):

@@ -6,6 +6,7 @@ from itertools import count, islice
 from operator import attrgetter
 
 from dsv4.worker.cache import PrefixCache
+from dsv4.worker.followers import Followers
 from dsv4.worker.guide import Guide
 from dsv4.worker.lease import TableUpdates
 from dsv4.worker.messages import Load, Request, RequestError, Reuse
@@ -44,7 +45,7 @@ class Scheduler:
         self.free_slots = list(reversed(range(slots)))
         self.preemptions = self.computed_tokens = 0
         self.reuse = Reuse()
-        self._coming: dict[int, set[bytes]] = {}  # the points that running prefills will leave
+        self._followers = Followers(cache)
         self._arrivals = count()
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
@@ -52,8 +53,7 @@ class Scheduler:
             raise RequestError(f"request {request.id} is running already")
         sequence = Sequence(request, next(self._arrivals), guide)
         sequence.computed = self.cache.find(sequence.hashes, sequence.hit_limit).start
-        if self.cache.enabled:
-            self._share_prefix(sequence)
+        self._followers.add(sequence, self.running)
         self.sequences[request.id] = sequence
         insort(self.waiting, sequence, key=by_rank)
 
@@ -64,6 +64,7 @@ class Scheduler:
                 self._stop(sequence)
             else:
                 self.waiting.remove(sequence)
+                self._followers.remove(sequence)
 
     def schedule(self, prefill_tokens: int | None = None) -> Plan:
         """Plan the next step, with at most `prefill_tokens` rows of prefill. `commit` the last one first."""
@@ -117,35 +118,6 @@ class Scheduler:
                     plan.add(sequence, 1)
         return prefilling
 
-    def _share_prefix(self, sequence: Sequence) -> None:
-        """Have the deepest prefix that a newcomer shares with unfinished prompts end in a resume point."""
-        unit = self.cache.geometry.unit
-        most, shared = sequence.hit_limit // unit * unit, {}
-        for other in self.sequences.values():
-            passed = other.lease.committed if other.lease else 0
-            if passed + unit <= len(other.request.prompt):
-                point = min(sequence.hashes.common(other.hashes, unit), most)
-                if point > max(passed, sequence.computed):
-                    shared[other] = point
-        if shared:
-            sequence.computed = point = max(shared.values())
-            sharers = [sequence, *(other for other in shared if shared[other] == point)]
-            for each in sharers:
-                each.branches.add(point)
-            self.cache.expect_branch(sequence.hashes, point, (each.lease for each in sharers if each.lease))
-
-    def _follows(self, sequence: Sequence) -> bool:
-        """Whether a running prefill is computing more of a waiting sequence's prompt than is cached."""
-        unit = self.cache.geometry.unit
-        return not sequence.lease and any(
-            sequence.computed <= point <= sequence.hit_limit and sequence.hashes.key_at(point, unit) in keys
-            for point, keys in self._coming.items()
-        )
-
-    def _expect_points(self, sequence: Sequence) -> None:
-        for point, key in self.cache.coming_points(sequence.lease) if sequence.lease and self.waiting else ():
-            self._coming.setdefault(point, set()).add(key)
-
     def _schedule_prefills(self, plan: Plan, prefilling: list[Sequence], budget: int, admit: bool) -> None:
         """The oldest goes first, but leaves up to half the budget to those that have less left than it."""
 
@@ -155,11 +127,10 @@ class Scheduler:
         def urgency(sequence: Sequence) -> tuple[int, int]:
             return sequence.request.priority, left(sequence)
 
-        self._coming.clear()
-        for sequence in prefilling:
-            self._expect_points(sequence)
+        follows = self._followers.follows
+        self._followers.begin_step(prefilling if self.waiting else ())
         ready = [each for each in prefilling if each.lease and not each.lease.pending]
-        newcomers = islice((each for each in self.waiting if not self._follows(each)), len(self.free_slots) * admit)
+        newcomers = islice((each for each in self.waiting if not follows(each)), len(self.free_slots) * admit)
         if not budget or not (queue := sorted([*ready, *newcomers], key=by_rank)):
             return
 
@@ -168,7 +139,7 @@ class Scheduler:
         budget -= self._prefill(plan, oldest, budget - spared)
         for other in others:
             # While the oldest waits for memory, no newcomer takes it.
-            if budget and (other.lease or oldest.lease) and not self._follows(other):
+            if budget and (other.lease or oldest.lease) and not follows(other):
                 budget -= self._prefill(plan, other, budget)
         while ready and not plan.counts and not self.cache.arriving and self.running[-1] is not ready[0]:
             self._preempt_youngest()  # nothing moves, so nothing else will free memory
@@ -191,16 +162,17 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> None:
         hit = self.cache.find(sequence.hashes, sequence.hit_limit)
-        sequence.lease = self.cache.open(self.free_slots[-1], sequence.hashes, sequence.length, hit, sequence.branches)
+        sequence.lease = self.cache.open(self.free_slots[-1], sequence.hashes, sequence.length, hit, sequence.epoch)
         if sequence.lease:
             self.free_slots.pop()
             sequence.computed = hit.start
-            if not sequence.reuse.prompt_tokens:
-                sequence.reuse = sequence.explain(sequence.lease)
+            self._followers.remove(sequence)
+            if sequence.epoch is None:
+                sequence.epoch, sequence.reuse = sequence.lease.epoch, sequence.explain(sequence.lease)
                 self.reuse = self.reuse.plus(sequence.reuse)
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=by_rank)
-            self._expect_points(sequence)
+            self._followers.lead(sequence)
 
     def _preempt_youngest(self) -> None:
         victim = self.running[-1]

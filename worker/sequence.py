@@ -13,8 +13,8 @@ class Sequence:
     """Its state is a few lengths: computed <= length, and len(tokens) <= length <= final_length."""
 
     __slots__ = (
-        "branches",
         "computed",
+        "epoch",
         "final_length",
         "guide",
         "hashes",
@@ -40,10 +40,9 @@ class Sequence:
         """Rows that are cached, or launched. While it waits, this is an estimate."""
         self.scored = 0 if request.score_prompt else self.length - 1
         """Prompt rows whose log-probability of the next token is not wanted any more."""
-        self.branches: set[int] = set()
-        """Where other prompts in the queue part from this one."""
+        self.epoch: int | None = None
         self.reuse = Reuse()
-        """Set when it is first admitted."""
+        """Both are set when it is first admitted."""
         self.lease: Lease | None = None
 
     @property

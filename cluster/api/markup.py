@@ -26,10 +26,10 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(name)
 
 
-def _read_block(text: str) -> tuple[list[str], int] | None:
-    """The calls of the block that `text` opens, in the private spelling, and where it ends."""
-    calls, at = [], len(OPEN)
-    while head := _HEAD.match(text, at):
+def _read_calls(text: str) -> tuple[list[str], int]:
+    """The whole calls at the start of the block that `text` opens, in the private spelling, and where they end."""
+    calls, end = list[str](), len(OPEN)
+    while head := _HEAD.match(text, end):
         lines, at = [f'<{_dsml}invoke name="{head[1]}">'], head.end()
         while parameter := _PARAMETER.match(text, at):
             (name, is_string, value), at = parameter.groups(), parameter.end()
@@ -37,20 +37,27 @@ def _read_block(text: str) -> tuple[list[str], int] | None:
                 try:
                     json.loads(value, parse_constant=_no_constant)
                 except (ValueError, RecursionError):
-                    return None
+                    return calls, end
             lines.append(f'<{_dsml}parameter name="{name}" string="{is_string}">{value}</{_dsml}parameter>')
         if not (tail := _TAIL.match(text, at)):
-            return None
+            break
         calls.append("\n".join([*lines, f"</{_dsml}invoke>\n"]))
-        at = tail.end()
-    return (calls, close.end()) if calls and (close := _CLOSE.match(text, at)) else None
+        end = tail.end()
+    return calls, end
+
+
+def _block_end(text: str) -> int | None:
+    """Where the block that `text` opens ends, if it is whole and well formed."""
+    calls, end = _read_calls(text)
+    return close.end() if calls and (close := _CLOSE.match(text, end)) else None
 
 
 class CallGate:
     """Holds text back while it may be a block of calls."""
 
-    def __init__(self, several: bool) -> None:
-        self._several, self._held = several, ""
+    def __init__(self, several: bool, required: bool = False) -> None:
+        """Where a call is `required`, no block is a quotation, so one that is cut short gives its whole calls."""
+        self._several, self._required, self._held = several, required, ""
         self._unread = 0  # no closing tag before this ends the held block
 
     def push(self, text: str) -> str:
@@ -60,15 +67,15 @@ class CallGate:
             sure, self._held, self._unread = sure + self._held[:count], self._held[count:], 0
         return sure
 
-    def finish(self, may_call: bool = True) -> tuple[str, str]:
-        """What is still held: as text, and as the markup of its calls, if it ends in some."""
+    def finish(self, may_call: bool = True) -> tuple[str, str, bool]:
+        """What is still held: as text, and as the markup of its calls if it ends in some; and whether those are all."""
         held, self._held, self._unread = self._held, "", 0
         for opening in re.finditer(OPEN, held) if may_call else ():
             rest = held[opening.start() :]
-            if (block := _read_block(rest)) and not rest[block[1] :].strip():
-                calls = "".join(block[0] if self._several else block[0][:1])
-                return held[: opening.start()], f"<{_dsml}tool_calls>\n{calls}</{_dsml}tool_calls>"
-        return held, ""
+            whole = (end := _block_end(rest)) is not None and not rest[end:].strip()
+            if (whole or self._required) and (calls := _read_calls(rest)[0][: None if self._several else 1]):
+                return held[: opening.start()], f"<{_dsml}tool_calls>\n{''.join(calls)}</{_dsml}tool_calls>", whole
+        return held, "", False
 
     def _plain_length(self) -> int:
         held = self._held
@@ -83,6 +90,6 @@ class CallGate:
             self._unread = max(self._unread, len(held) - len(CLOSE))
         elif held[at + len(CLOSE) :].strip():
             self._unread = at + 1
-            if (block := _read_block(held)) and held[block[1] :].strip():
-                return block[1]
+            if (end := _block_end(held)) and held[end:].strip():
+                return end
         return 0

@@ -59,8 +59,9 @@ class Prompts:
         if thinking is None:
             thinking = self._thinking if ask.effort is None else ask.effort != "none"
         options = recipe.ConversionOptions(default_thinking_mode=thinking)
+        payload, strict = _without_strict(ask.payload)
         try:
-            converted = ask.protocol(encode(ask.payload | {"model": FORMAT_NAME})).convert(options)
+            converted = ask.protocol(encode(payload | {"model": FORMAT_NAME})).convert(options)
         except (recipe.ConversionError, ValueError) as error:
             raise ApiError(400, str(error)[:500]) from None
 
@@ -87,10 +88,20 @@ class Prompts:
         except RuntimeError as error:
             raise ApiError(400, f"this model's tokenizer cannot spell V4's chat format: {error}") from None
         start, end = rendered.special_ranges[-1]
-        return Prompt(tokens, text[start:end] == "<think>", _calls(ask, tools), converted)
+        return Prompt(tokens, text[start:end] == "<think>", _calls(ask, tools, strict), converted)
 
 
-def _calls(ask: Ask, tools: list[recipe.ToolDefinition]) -> Calls | None:
+def _without_strict(payload: Json) -> tuple[Json, list[str]]:
+    """The library would rewrite a strict tool's schema, dropping keywords. Returns those tools' names too."""
+    tools, strict = [], []
+    for tool in payload.get("tools", ()):
+        own = dict(tool["function"] if (nested := isinstance(tool.get("function"), dict)) else tool)
+        strict += [own.get("name", "")] * bool(own.pop("strict", None))
+        tools.append(tool | {"function": own} if nested else own)
+    return payload | ({"tools": tools} if tools else {}), strict
+
+
+def _calls(ask: Ask, tools: list[recipe.ToolDefinition], strict: list[str]) -> Calls | None:
     if ask.tool_name is not None and not (tools := [tool for tool in tools if tool.name == ask.tool_name]):
         raise refusal("tool_choice", f"there is no tool named {ask.tool_name[:100]!r}")
     if ask.tool_choice == "required" and not tools:
@@ -99,6 +110,7 @@ def _calls(ask: Ask, tools: list[recipe.ToolDefinition]) -> Calls | None:
         raise refusal("tools", f"there are more than {limits.TOOLS}")
     if ask.tool_choice == "none" or not tools:
         return None
+    tools = [recipe.ToolDefinition(t.name, None, t.parameters, t.strict or t.name in strict) for t in tools]
     return Calls(tools, ask.tool_choice == "required", ask.several_calls and ask.tool_name is None)
 
 

@@ -83,7 +83,7 @@ class Turn:
         self, body: TurnBody, prompt: Prompt, stops: Sequence[str], generator: Any, vocabulary: Vocabulary
     ) -> None:
         self._body, self._vocabulary, self._text = body, vocabulary, TextStream()
-        self._gate = CallGate(prompt.calls.several) if prompt.calls else None
+        self._gate = CallGate(prompt.calls.several, prompt.calls.required) if prompt.calls else None
         stage = (
             ThinkingInitialStage.ReasoningContinuation if prompt.reasoning else ThinkingInitialStage.ContentContinuation
         )
@@ -113,9 +113,9 @@ class Turn:
                 self.generated += 1
                 events += self._parser.push(InferenceChunk.text(self._read(index, token), 1))
         if output.finish and not self.finished:
-            text, calls = self._flush(may_call=output.finish == "stop" or not self._reasoning)
-            reason = InferenceFinishReason.Stop if output.finish == "stop" or calls else InferenceFinishReason.Length
-            for chunk in (InferenceChunk.text(text + calls), InferenceChunk.finish(reason)):
+            text, called = self._flush(may_call=output.finish == "stop" or not self._reasoning)
+            reason = InferenceFinishReason.Stop if output.finish == "stop" or called else InferenceFinishReason.Length
+            for chunk in (InferenceChunk.text(text), InferenceChunk.finish(reason)):
                 events += [] if self.finished else self._parser.push(chunk)
         return events
 
@@ -131,10 +131,11 @@ class Turn:
         text = self._text.push(self._vocabulary.bytes_of(token))
         return self._gate.push(text) if self._gate else text
 
-    def _flush(self, may_call: bool) -> tuple[str, str]:
+    def _flush(self, may_call: bool) -> tuple[str, bool]:
+        """What is held back, and whether it ends in a whole block of calls."""
         text = self._text.push(b"", last=True)
         if not self._gate:
-            return text, ""
+            return text, False
         sure = self._gate.push(text)
-        held, calls = self._gate.finish(may_call)
-        return sure + held, calls
+        held, calls, whole = self._gate.finish(may_call)
+        return sure + held + calls, whole

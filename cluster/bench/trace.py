@@ -1,7 +1,6 @@
 """The workload that replays a Mooncake trace."""
 
 import json
-import math
 import random
 from dataclasses import dataclass
 from itertools import islice
@@ -48,7 +47,7 @@ def _parse(line: str) -> Conversation:
     if not isinstance(record, dict):
         raise ValueError(f"expected a JSON object, found {line.strip()[:40]!r}")
     for key, kinds, least in ("timestamp", (int, float), 0), ("input_length", (int,), 1), ("output_length", (int,), 0):
-        if type(record.get(key)) not in kinds or not least <= record[key] < math.inf:
+        if type(record.get(key)) not in kinds or not least <= record[key] < 2**53:
             found = json.dumps(record[key])[:40] if key in record else "missing"
             raise ValueError(f"{key} is {found}; expected a {'' if float in kinds else 'whole '}number from {least} up")
     length, ids = record["input_length"], record.get("hash_ids")

@@ -22,8 +22,12 @@ def table(report: Report) -> str:
         size = run["routing"], *(f"{run[key]:.4g}" for key in ("workers", "memory_gb", "host_gb"))
         shares = (f"{count / max(run['prompt_tokens'], 1):.1%}" for count in counts)
         waits = "{p50:.2f} / {p99:.2f}".format(**run["first_token_s"])
-        rows.append((*size, *shares, f"{run['balance']:.2f}", waits))
-        for key, why in (("too_long", "were too long for the cache"), ("overloaded", "found every queue full")):
+        figures = *shares, f"{run['balance']:.2f}", waits
+        rows.append((*size, *(figures if run["prompt_tokens"] else "-" * len(figures))))
+        for key, why in (
+            ("too_long", "were over max_model_len, or what the cache holds"),
+            ("overloaded", "found every queue full"),
+        ):
             if run[key]:
                 notes.append(f"Row {len(rows) - 1}: {run[key]:,} requests {why}, and are not counted.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -45,6 +49,8 @@ def plot(report: Report) -> str:
         *_chart(lines, 100 * report["reuse_limit"]),
         "</g>",
     ]
+    if any(run["too_long"] or run["overloaded"] for run in report["runs"]):
+        parts.append(text(20, 58, "Some runs left out requests that did not fit; the table names them.", "start"))
     return picture(740, max(340, 110 + 18 * len(lines)), parts)
 
 

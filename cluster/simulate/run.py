@@ -59,13 +59,15 @@ def spell(pieces: Sequence[Piece]) -> "array[int]":
 
 
 def reuse_limit(trace: Sequence[Conversation]) -> float:
-    """The share of prompt tokens in blocks that an earlier request had."""
-    seen: set[str] = set()
+    """The share of prompt tokens in a prefix that an earlier request had."""
+    seen: set[int] = set()
     reusable = total = 0
     for (turn,), _ in trace:
-        total += sum(piece.length for piece in turn.pieces)
-        reusable += sum(piece.length for piece in turn.pieces if piece.name in seen)
-        seen.update(piece.name for piece in turn.pieces)
+        prefix = 0
+        for piece in turn.pieces:
+            prefix, total = hash((prefix, piece.name)), total + piece.length
+            reusable += piece.length * (prefix in seen)
+            seen.add(prefix)
     return reusable / total
 
 

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -27,8 +29,8 @@ MODELS = {
     "flash": _PUBLISHED | {"num_hidden_layers": 43, "compress_ratios": [0, 0, *[4, 128] * 20, 4], "index_topk": 512},
     "pro": _PUBLISHED | {"num_hidden_layers": 61, "compress_ratios": [128, *[128, 4] * 30], "index_topk": 1024},
 }
-BYTES_PER_BLOCK = 600
-"""About what the simulation itself needs for each cached block."""
+BYTES_PER_BLOCK, BYTES_PER_PLACE = 600, 48
+"""About what the simulation itself needs for each cached block, and for each place in a pool."""
 
 _progress: Any = None
 
@@ -69,27 +71,40 @@ class Sweep:
         try:
             plan = memory.plan_cache(model, spec, limits, int(memory_gb * GB), config.max_model_len, int(host_gb * GB))
         except SetupError as error:
-            raise SetupError(f"with --memory-gb {memory_gb:g} and --host-gb {host_gb:g}, {error}") from None
+            reason = str(error).partition(". Raise")[0]
+            raise SetupError(f"with --memory-gb {memory_gb:g} and --host-gb {host_gb:g}, {reason}") from None
         rates = self.prefill_rate, self.decode_rate
         return Cluster(workers, plan, limits, routing, *rates, config.max_waiting, config.prefix_cache)
 
 
 def _replay_all(trace: Sequence[Conversation], clusters: Sequence[Cluster], progress: bool) -> list[Outcome]:
-    blocks = sum(piece.length for (turn,), _ in trace for piece in turn.pieces) // 64
-    room = psutil.virtual_memory().available // (BYTES_PER_BLOCK * blocks + GB // 2)
+    written = sum(piece.length for (turn,), _ in trace for piece in turn.pieces) // 64
+    places = max(
+        each.workers * sum((*each.plan.capacity.blocks.values(), *each.plan.capacity.host_blocks.values()))
+        for each in clusters
+    )
+    needed = BYTES_PER_BLOCK * min(written, places) + BYTES_PER_PLACE * places + GB // 2
+    if not (room := psutil.virtual_memory().available // needed):
+        raise SetupError(
+            f"simulating so large a cluster takes about {needed / GB:,.0f} GB; lower --workers or the sizes"
+        )
     context = multiprocessing.get_context("fork")
-    done, processes = context.Value("q", 0), max(min(len(clusters), len(os.sched_getaffinity(0)), room), 1)
-    with (
-        context.Pool(processes, _start, (done,)) as pool,
-        tqdm(
-            total=len(trace) * len(clusters), unit=" requests", leave=False, disable=None if progress else True
-        ) as bar,
-    ):
-        results = pool.starmap_async(_replay, [(trace, cluster) for cluster in clusters], chunksize=1)
-        while not results.ready():
-            results.wait(0.5)
-            bar.update(done.value - bar.n)
-        return results.get()
+    done, processes = context.Value("q", 0), min(len(clusters), len(os.sched_getaffinity(0)), room)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ProcessPoolExecutor(processes, context, _start, (done,)) as pool:
+        try:
+            runs = [pool.submit(_replay, trace, cluster) for cluster in clusters]
+            total = len(trace) * len(clusters)
+            with tqdm(total=total, unit=" requests", leave=False, disable=None if progress else True) as bar:
+                while wait(runs, 0.5).not_done:
+                    bar.update(done.value - bar.n)
+            return [run.result() for run in runs]
+        except BrokenProcessPool:
+            raise SetupError("a replay's process was killed, perhaps for want of memory") from None
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            for process in list(pool._processes.values()):  # it would wait for them
+                process.kill()
 
 
 def _start(done: Any) -> None:

@@ -133,6 +133,19 @@ def test_a_shared_system_prompt_makes_no_hot_spot_and_chats_stay_home():
         assert serve(router, workers, system + [chat] * 300 + [1] * 200)[0] is homes[chat - 100]
 
 
+def test_a_burst_on_a_cold_system_prompt_spreads_but_a_few_draws_of_one_prompt_do_not():
+    router, system = Router(999), [7] * 32768
+    workers = [Worker(router, str(name)) for name in range(8)]
+    homes = [route(router, workers, system + [chat] * 50, str(chat))[0] for chat in range(400)]
+    assert len(set(homes[:16])) == 1 and max(Counter(homes).values()) <= 1.2 * 50
+
+
+def test_history_without_a_resume_point_draws_the_request_that_will_leave_one():
+    router = Router(0)
+    workers = [Worker(router, name) for name in "abcd"]
+    assert [serve(router, workers, [7] * 512 + [n] * 1024)[1].cached_tokens for n in range(3)] == [0, 0, 512]
+
+
 def test_the_other_policies_ignore_the_cache():
     a, b, c = workers = [Worker(router := Router(0, "round_robin"), "a"), Worker(router, "b"), Worker(router, "c")]
     a.report(load=(1, 0, 500))

@@ -56,7 +56,7 @@ def test_the_cost_model_sets_the_pace(trace, tmp_path):
 
 def test_requests_that_do_not_fit_are_reported(trace, tmp_path, capsys):
     (run,) = simulate(trace, tmp_path, "--memory-gb", 0.04)["runs"]
-    assert run["too_long"] == 120 and "120 requests were too long" in capsys.readouterr().out
+    assert run["too_long"] == 120 and "120 requests were over max_model_len" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

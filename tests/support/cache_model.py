@@ -123,6 +123,7 @@ class Rig:
             self.audit()
             if not self.scheduler.sequences:
                 assert all(pool.available == pool.size for pool in self.pools)
+                assert not self.scheduler._followers._queued
                 return
             self.step()
         raise AssertionError("the scheduler makes no progress")

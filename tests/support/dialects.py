@@ -77,7 +77,7 @@ class Talk:
         self.history.append(message)
         calls = message.tool_calls or []
         self.call_ids = [call.id for call in calls]
-        assert (reply.choices[0].finish_reason == "tool_calls") == bool(calls)
+        assert reply.choices[0].finish_reason in ("length", "tool_calls" if calls else "stop")
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
         reasoning = getattr(message, "reasoning_content", None) or ""
         return Answer(reasoning, message.content or "", calls, reply.choices[0].finish_reason == "length")
@@ -124,7 +124,7 @@ class Talk:
         self.history.append({"role": "assistant", "content": reply.content})
         calls, self.usage = [part for part in reply.content if part.type == "tool_use"], reply.usage
         self.call_ids = [call.id for call in calls]
-        assert (reply.stop_reason == "tool_use") == bool(calls)
+        assert reply.stop_reason in ("max_tokens", *(["tool_use"] if calls else ["end_turn", "stop_sequence"]))
         texts = (
             "".join(getattr(part, kind) for part in reply.content if part.type == kind) for kind in ("thinking", "text")
         )

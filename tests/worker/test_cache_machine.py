@@ -73,7 +73,9 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("names", ["swa c4 c128", "swa c4", "swa c128", "c4 c128", "swa", "c4", "c128"])
-def test_every_combination_of_leaves(names):
+def test_every_combination_of_leaves(names, monkeypatch):
+    for name, tokens in {"points.EARLY_POINT": 8, "points.SPARSE_POINTS": 24, "cache.FETCH_TOKENS": 16}.items():
+        monkeypatch.setattr(f"dsv4.worker.{name}", tokens)
     options = {"deadline": None, "derandomize": True, "database": None, "suppress_health_check": list(HealthCheck)}
     quick = settings(max_examples=40, stateful_step_count=60, **options)
     run_state_machine_as_test(lambda: Machine(names.split()), settings=quick)

@@ -33,7 +33,7 @@ def test_a_block_split_at_every_position_is_the_same_block():
     results = set()
     for at in range(len(text) + 1):
         gate = CallGate(several=True)
-        sure, (rest, calls) = gate.push(text[:at]) + gate.push(text[at:]), gate.finish()
+        sure, (rest, calls, _) = gate.push(text[:at]) + gate.push(text[at:]), gate.finish()
         results.add((sure + rest, calls))
     ((plain, calls),) = results
     assert plain == "a <b\n\n" and calls.count("invoke name") == 2
@@ -67,6 +67,12 @@ def test_a_call_cut_by_the_limit_is_text(api, protocol, stream):
     api.say(block(*CALLS))
     answer = Talk(api, protocol, stream, tools=TOOLS, max_tokens=40).say()
     assert answer.cut and not answer.calls and answer.text and block(*CALLS).startswith(answer.text)
+
+
+@every_way
+def test_required_calls_that_are_whole_survive_the_limit(api, protocol, stream):
+    api.say("\n\n" + block(*CALLS)[:-50], end=())
+    assert Talk(api, protocol, stream, tools=TOOLS).say(choice="required") == Answer("", "", CALLS[:1], cut=True)
 
 
 def test_one_call_at_most(api):
