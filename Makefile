@@ -14,7 +14,8 @@ serve: install
 	exec $(BIN)/dsv4 serve
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/python -c 'import dsv4.kernels.cpu'  # compiled once, and not by every test process
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: install
 	$(BIN)/pytest -m slow

@@ -85,6 +85,9 @@ class Fleet:
         """The length that every serving worker can take."""
         return min(view.hello.max_model_len for view in self._serving_or_fail())
 
+    def capacity(self) -> int:
+        return sum(view.hello.slots + self._router.max_waiting for view in self._serving_or_fail())
+
     def check_room(self) -> None:
         if not any(map(self._router.has_room, self._serving_or_fail())):
             raise _full()

@@ -6,7 +6,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-pytest.register_assert_rewrite("harness", "hash_routing", "group_runs", "servers")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the test processes share the cores
+    torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("cache_model", "dialects", "harness", "hash_routing", "group_runs", "servers")
 
 
 @pytest.fixture(scope="session")

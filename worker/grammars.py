@@ -36,4 +36,6 @@ class Grammars:
 
 
 def explain(matcher: LLMatcher) -> str:
-    return f"the schema or pattern cannot be enforced: {matcher.get_error().strip().splitlines()[0][:300]}"
+    first, *others = matcher.get_error().strip().splitlines()
+    cause = next((line for line in others if line.startswith("error: ")), "")  # a pattern's comes after its text
+    return f"the schema or pattern cannot be enforced: {first[:300]} {cause[:200]}".strip()

@@ -1,9 +1,10 @@
 """Parsing of request bodies, and the parameters that they share. Each is honoured or refused, never ignored."""
 
 import json
+import re
 import secrets
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -16,9 +17,16 @@ from dsv4.worker.messages import Request
 Json = dict[str, Any]
 encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
+ID_LIST = re.compile(rb'"(prompt|tokens)"\s*:\s*\[[\s[]*\d')
+
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]
+"""Pydantic would otherwise take seconds to list a million faults."""
 Count = Annotated[int, Field(ge=0)]
+TokenKey = Annotated[int, Field(strict=False)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]],
+    Many[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]],
     Field(max_length=limits.STOPS),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
 ]
@@ -34,7 +42,11 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_default(cls, body: Any) -> Any:
-        return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
+        if not isinstance(body, dict):
+            return body
+        if len(body) > 256:
+            raise ValueError("there are far too many keys")
+        return {key: value for key, value in body.items() if value is not None}
 
 
 class Body(Strict):
@@ -55,10 +67,25 @@ class Body(Strict):
         raise ApiError(400, f"{param or 'body'}: {reason.removeprefix('Value error, ')}", param)
 
 
-def parse_json(data: bytes | str) -> Any:
+def _check_counts(data: bytes) -> None:
+    values = limits.JSON_VALUES + limits.PROMPT_TOKENS * bool(ID_LIST.search(data))
+
+    def excess(text: bytes) -> str | None:
+        if text.count(b"[") + text.count(b"{") > limits.JSON_CONTAINERS:
+            return f"{limits.JSON_CONTAINERS} arrays and objects"
+        return f"{values} values" if text.count(b",") > values else None
+
+    if excess(data):  # perhaps only inside strings
+        parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * limits.JSON_VALUES)
+        if what := excess(b"".join(parts[::2])):
+            raise ApiError(400, f"the JSON has more than {what}")
+
+
+def parse_json(data: bytes) -> Any:
+    _check_counts(data)
     too_deep = ApiError(400, f"Invalid JSON: it is nested more than {limits.JSON_DEPTH} deep")
     try:
-        value = from_json(data)
+        value = from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise too_deep if "recursion" in str(error) else ApiError(400, f"Invalid JSON: {error}") from None
     level = [value]
@@ -74,7 +101,7 @@ class StructuredOutputs(Strict):
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: Many[str] | None = Field(None, min_length=1)
 
 
 class Sampling(Body):
@@ -89,9 +116,9 @@ class Sampling(Body):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[TokenKey, Bias], Field(fail_fast=True)] = {}
     min_tokens: Count = 0
-    stop_token_ids: list[int] = Field([], max_length=limits.STOP_TOKEN_IDS)
+    stop_token_ids: Many[int] = Field([], max_length=limits.STOP_TOKEN_IDS)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     priority: int = Field(0, ge=-(2**31), lt=2**31)
@@ -99,13 +126,15 @@ class Sampling(Body):
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Json | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(None, min_length=1)
+    guided_choice: Many[str] | None = Field(None, min_length=1)
 
     def constraint(self, own: Format | None) -> Format | None:
         """The one constraint on the answer, given that of the protocol's own parameter."""
         outputs = self.structured_outputs
         schemas = [schema for schema in (outputs.json_, self.guided_json) if schema is not None]
-        formats = [Format("json_schema", parse_json(each) if isinstance(each, str) else each) for each in schemas]
+        formats = [
+            Format("json_schema", parse_json(each.encode()) if isinstance(each, str) else each) for each in schemas
+        ]
         formats += [Format("regex", each) for each in (outputs.regex, self.guided_regex) if each is not None]
         formats += [Format("choice", each) for each in (outputs.choice, self.guided_choice) if each is not None]
         formats += [Format("json_object")] * outputs.json_object + ([own] if own else [])
@@ -172,6 +201,16 @@ class OpenAiBody(Sampling):
     no_stop_trim: Literal[False] = False
     return_hidden_states: Literal[False] = False
     include_stop_str_in_output: Literal[False] = False
+
+
+def logprob_room(request: Request, choices: int) -> int:
+    """How many tokens of each choice may have their log-probabilities held."""
+    return limits.LOGPROBS // (choices * (2 + (request.logprobs or 0)))
+
+
+def check_logprobs(request: Request, choices: int, tokens: float) -> None:
+    if request.logprobs is not None and tokens > (room := logprob_room(request, choices)):
+        raise refusal("logprobs", f"at most {room} tokens a choice can have them; ask for fewer, or stream")
 
 
 def check_total(lengths: Sequence[int], n: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from deepseek_recipe import ChatCompletionRequest, ChatCompletionResponse
 from pydantic import Field
 
-from dsv4.cluster.api.body import Count, Json, OpenAiBody, Strict, encode, refusal
+from dsv4.cluster.api.body import Count, Json, Many, OpenAiBody, Strict, encode, refusal
 from dsv4.cluster.api.completions import DONE
 from dsv4.cluster.api.prompts import Ask, Effort, Prompt, ToolChoice, check_kinds, notes_in_place
 from dsv4.cluster.api.reply import Prepared, Reply, event, finite
@@ -21,10 +21,10 @@ from dsv4.worker.messages import MAX_LOGPROBS, Output, Request
 
 class Message(Strict, extra="ignore"):  # clients send a reply back with all that their SDK added to it
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] = ""
+    content: str | Many[Json] = ""
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: Many[Json] | None = None
     tool_call_id: str | None = None
     prefix: bool = False
     function_call: None = None
@@ -51,14 +51,14 @@ class Tool(Strict, extra="ignore"):
 class Thinking(Strict):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Count | None = None
-    display: Literal["summarized"] | None = None
+    display: Literal["summarized", "omitted"] | None = None  # the reasoning comes whole
 
 
 class ChatBody(TurnBody, OpenAiBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    tools: list[Tool] = []
+    tools: Many[Tool] = []
     tool_choice: ToolChoice | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -74,7 +74,7 @@ class ChatBody(TurnBody, OpenAiBody):
     prompt_cache_key: str = ""
     prompt_cache_retention: str = ""
     safety_identifier: str = ""
-    modalities: list[Literal["text"]] = []
+    modalities: Many[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
     separate_reasoning: Literal[True] = True
     stream_reasoning: Literal[True] = True

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SkipValidation
 
 from dsv4.cluster.api import limits
-from dsv4.cluster.api.body import Count, Json, OpenAiBody, check_total, encode, refusal
+from dsv4.cluster.api.body import Count, Json, OpenAiBody, check_logprobs, check_total, encode, refusal
 from dsv4.cluster.api.grammar import grammar_of
 from dsv4.cluster.api.reply import Prepared, Reply, event, finite
 from dsv4.cluster.api.served import Served
@@ -57,6 +57,10 @@ class CompletionBody(OpenAiBody):
             score_prompt=self.echo and self.logprobs is not None,
             grammar=grammar_of(self.constraint(self.response_format.format())),
         )
+        held = common.score_prompt * sum(map(len, prompts)) / len(prompts) + min(self.max_tokens, max_model_len) * (
+            not self.stream
+        )
+        check_logprobs(common, len(prompts) * self.n, held)
         draws = [
             self.requests(common._replace(id=f"{request_id}-{index}", prompt=prompt), self.n)
             for index, prompt in enumerate(prompts)

@@ -1,7 +1,7 @@
 """Constraints on an answer, as a grammar in llguidance's Lark dialect."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from deepseek_recipe import ToolDefinition
@@ -33,8 +33,11 @@ class Calls(NamedTuple):
     several: bool
 
 
-def grammar_of(form: Format | None, calls: Calls | None = None) -> str:
-    """Empty if anything goes. With a format, optional calls are its alternative."""
+def grammar_of(form: Format | None, calls: Calls | None = None, loose: Container[str] = ()) -> str:
+    """Empty if anything goes. With a format, optional calls are its alternative.
+
+    Arguments follow their schema if the tool is strict or a call is required, unless its name is in `loose`.
+    """
     if not (form or (calls and (calls.required or any(tool.strict for tool in calls.tools)))):
         return ""
     rules, options = _Rules(), []
@@ -45,7 +48,8 @@ def grammar_of(form: Format | None, calls: Calls | None = None) -> str:
         if not (form or calls.required):
             options.append(anything := "/(?s:.*)/")
             opening = rules.add(f"{anything} {_quote(OPEN)}", "[lazy]") + ' "\\n"'
-        invoke = rules.add(" | ".join(map(rules.invoke, calls.tools)))
+        binds = [(tool.strict or calls.required) and tool.name not in loose for tool in calls.tools]
+        invoke = rules.add(" | ".join(map(rules.invoke, calls.tools, binds)))
         options.append(f"{opening} {invoke}{'+' * calls.several} {_quote(CLOSE)}")
     return "\n".join([f"start: {' | '.join(options)}", *rules.lines, ""])
 
@@ -55,12 +59,13 @@ class _Rules:
         self.lines: list[str] = []
         self._size = 0
 
-    def add(self, body: str, options: str = "") -> str:
+    def add(self, body: str, options: str = "", kind: str = "r") -> str:
+        """Returns the new rule's name. With `kind` "T" it is a terminal."""
         self._size += len(body)
         if self._size > limits.GRAMMAR_BYTES:
             raise RequestError(f"the tools' schemas make a grammar of over {limits.GRAMMAR_BYTES >> 20} MB", "tools")
-        self.lines.append(f"r{len(self.lines)}{options}: {body}")
-        return f"r{len(self.lines) - 1}"
+        self.lines.append(f"{kind}{len(self.lines)}{options}: {body}")
+        return f"{kind}{len(self.lines) - 1}"
 
     def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
         return self.add("%json " + json.dumps(schema | {"x-guidance": LAYOUT | {"lenient": lenient}}))
@@ -75,9 +80,9 @@ class _Rules:
             raise RequestError("a JSON schema must be an object")
         return self.json(schema)
 
-    def invoke(self, tool: ToolDefinition) -> str:
+    def invoke(self, tool: ToolDefinition, binds: bool) -> str:
         """Keywords that cannot be enforced are refused in a strict tool, and passed over in another."""
-        schema = tool.parameters if isinstance(tool.parameters, dict) else {}
+        schema = tool.parameters if binds and isinstance(tool.parameters, dict) else {"additionalProperties": True}
         _check_size(schema, f"the schema of the tool {tool.name!r}")
         properties, required = schema.get("properties") or {}, schema.get("required") or []
         if not (isinstance(properties, dict) and isinstance(required, list) and set(map(type, required)) <= {str}):
@@ -92,9 +97,10 @@ class _Rules:
             self._parameter(name, own, schema, not tool.strict) + "?" * (name not in required)
             for name, own in properties.items()
         ]
-        if not parts and (others or schema.get("additionalProperties")):
-            value = self._value({}, {}, True)
-            parts = [f'({_quote(f"<{DSML}parameter name=")} /"[^"\\n]+"/ {value})*']
+        if (extra := schema.get("additionalProperties")) or (others and not parts):
+            value = self._value(extra if isinstance(extra, dict) else {}, schema, not tool.strict)
+            name = self.add(" & ~".join([r'/"[^"\n]+"/', *(_quote(f'"{name}"') for name in properties)]), kind="T")
+            parts.append(f"({_quote(f'<{DSML}parameter name=')} {name} {value})*")
         head = _quote(f'<{DSML}invoke name="{tool.name}">\n')
         return self.add(" ".join([head, *parts, _quote(f"</{DSML}invoke>\n")]))
 
@@ -107,12 +113,17 @@ class _Rules:
     def _value(self, schema: dict[str, Any], root: dict[str, Any], lenient: bool) -> str:
         """The model writes a string bare. One whose rules only a JSON grammar knows is written as JSON."""
         keys, end, options = schema.keys() - NOTES, _quote(END_PARAMETER), []
+        if keys == {"anyOf"} and isinstance(branches := schema["anyOf"], list) and set(map(type, branches)) == {dict}:
+            return self.add(" | ".join(self._value(branch, root, lenient) for branch in branches))
+        if schema.get("type") in (["string", "null"], ["null", "string"]) and not keys & {"enum", "const"}:
+            return self._value({"anyOf": [schema | {"type": "string"}, {"type": "null"}]}, root, lenient)
         is_string, values = schema.get("type", "string") == "string", schema.get("enum")
         bounds = schema.get("minLength", 0), schema.get("maxLength", "")
         if is_string and keys <= {"type", "enum"} and isinstance(values, list) and set(map(type, values)) == {str}:
             options.append(f"""" string=\\"true\\">" ({" | ".join(map(_quote, values))}) {end}""")
         elif is_string and keys <= {"type", "minLength", "maxLength"} and all(f"0{n}".isdigit() for n in bounds):
-            text = self.add(f"/(?s:.{{{bounds[0]},{bounds[1]}}})/ {end}", "[lazy]")
+            bare = self.add(f"/(?s:.{{{bounds[0]},{bounds[1]}}})/ & ~/(?s:.*){DSML}(?s:.*)/", kind="T")
+            text = self.add(f"{bare} {end}", "[lazy]")
             options.append(f'" string=\\"true\\">" {text}')
         if not (options and keys):
             if '"$ref"' in json.dumps(schema):

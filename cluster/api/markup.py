@@ -7,7 +7,6 @@ model cannot write, and sees them only for a block that is whole, well formed an
 import json
 import re
 import secrets
-from typing import NoReturn
 
 from deepseek_recipe import SpecialTokens
 
@@ -22,10 +21,6 @@ _dsml, _start, END_OF_REASONING, _eos = (f"\x00{secrets.token_hex(8)}" for _ in 
 PRIVATE_SPELLINGS = SpecialTokens(dsml=_dsml, thinking_start=_start, thinking_end=END_OF_REASONING, eos=_eos)
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(name)
-
-
 def _read_calls(text: str) -> tuple[list[str], int]:
     """The whole calls at the start of the block that `text` opens, in the private spelling, and where they end."""
     calls, end = list[str](), len(OPEN)
@@ -35,7 +30,7 @@ def _read_calls(text: str) -> tuple[list[str], int]:
             (name, is_string, value), at = parameter.groups(), parameter.end()
             if is_string == "false":
                 try:
-                    json.loads(value, parse_constant=_no_constant)
+                    json.dumps(json.loads(value), allow_nan=False, ensure_ascii=False).encode()
                 except (ValueError, RecursionError):
                     return calls, end
             lines.append(f'<{_dsml}parameter name="{name}" string="{is_string}">{value}</{_dsml}parameter>')
@@ -58,23 +53,27 @@ class CallGate:
     def __init__(self, several: bool, required: bool = False) -> None:
         """Where a call is `required`, no block is a quotation, so one that is cut short gives its whole calls."""
         self._several, self._required, self._held = several, required, ""
+        self._gap = ""  # newlines before what is held: they belong to a block, if one follows
         self._unread = 0  # no closing tag before this ends the held block
 
     def push(self, text: str) -> str:
         """Returns the text that is surely no call."""
-        self._held, sure = self._held + text, ""
+        self._held, sure = self._held + text, self._gap
         while (count := self._plain_length()) > 0:
             sure, self._held, self._unread = sure + self._held[:count], self._held[count:], 0
-        return sure
+        end = max(len(sure.rstrip("\n")), len(sure) - 2)
+        self._gap = sure[end:]
+        return sure[:end]
 
     def finish(self, may_call: bool = True) -> tuple[str, str, bool]:
         """What is still held: as text, and as the markup of its calls if it ends in some; and whether those are all."""
-        held, self._held, self._unread = self._held, "", 0
+        held, self._gap, self._held, self._unread = self._gap + self._held, "", "", 0
         for opening in re.finditer(OPEN, held) if may_call else ():
             rest = held[opening.start() :]
             whole = (end := _block_end(rest)) is not None and not rest[end:].strip()
             if (whole or self._required) and (calls := _read_calls(rest)[0][: None if self._several else 1]):
-                return held[: opening.start()], f"<{_dsml}tool_calls>\n{''.join(calls)}</{_dsml}tool_calls>", whole
+                markup = f"<{_dsml}tool_calls>\n{''.join(calls)}</{_dsml}tool_calls>"
+                return held[: opening.start()].rstrip("\n"), markup, whole
         return held, "", False
 
     def _plain_length(self) -> int:

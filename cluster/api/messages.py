@@ -5,7 +5,7 @@ from typing import Literal
 from deepseek_recipe import MessagesRequest, MessagesResponse
 from pydantic import Field
 
-from dsv4.cluster.api.body import Json, Stops, Strict, refusal
+from dsv4.cluster.api.body import Json, Many, Stops, Strict, refusal
 from dsv4.cluster.api.chat import Thinking
 from dsv4.cluster.api.grammar import Format
 from dsv4.cluster.api.prompts import Ask, Effort, ToolChoice, check_kinds
@@ -21,7 +21,21 @@ CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "requir
 
 class AnthropicMessage(Strict):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    content: str | Many[Json]
+
+    def payload(self) -> Json:
+        content = self.content if isinstance(self.content, str) else list(map(_marked, self.content))
+        return {"role": self.role, "content": content}
+
+
+def _marked(block: Json) -> Json:
+    """V4's format has no flag for a tool that failed, so its result says so."""
+    if not block.get("is_error"):
+        return block
+    content = block.get("content") or ""
+    return block | {
+        "content": [{"type": "text", "text": "Error:"}, *content] if isinstance(content, list) else f"Error: {content}"
+    }
 
 
 class AnthropicToolChoice(Strict):
@@ -46,15 +60,15 @@ class KeepThinking(Strict):
 
 
 class ContextManagement(Strict):
-    edits: list[KeepThinking] = []
+    edits: Many[KeepThinking] = []
 
 
 class CountBody(TurnBody):
     """That of /v1/messages/count_tokens."""
 
-    messages: list[AnthropicMessage] = Field(min_length=1)
-    system: str | list[Json] | None = None
-    tools: list[Json] = []
+    messages: Many[AnthropicMessage] = Field(min_length=1)
+    system: str | Many[Json] | None = None
+    tools: Many[Json] = []
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -80,7 +94,12 @@ class CountBody(TurnBody):
         switches = self.switches(self.thinking.type != "disabled" if self.thinking else None, self.output_config.effort)
         return Ask(
             protocol=MessagesRequest,
-            payload=self.model_dump(include={"messages", "system", "tools"}, exclude_defaults=True) | {"max_tokens": 1},
+            payload={
+                "messages": [each.payload() for each in self.messages],
+                "system": self.system,
+                "tools": self.tools,
+                "max_tokens": 1,
+            },
             thinking=bool(switches["thinking"]),  # here a client asks for it
             effort=switches["effort"],
             format=self.constraint(Format("json_schema", form.schema_) if form else None),

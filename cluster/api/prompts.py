@@ -23,6 +23,7 @@ LEVELS: dict[str, dict[str | None, Literal["low", "high", "max"]]] = {
     "0731": {"high": "high", "xhigh": "high", "max": "max"},
 }
 """For each release, the efforts that add a paragraph to the prompt, and the library's name for it."""
+SCHEMA_KEYS = ("parameters", "input_schema")
 FORMAT_NAME = "DeepSeek-V4-Pro"  # the library's name for V4's prompt format
 
 
@@ -59,7 +60,8 @@ class Prompts:
         if thinking is None:
             thinking = self._thinking if ask.effort is None else ask.effort != "none"
         options = recipe.ConversionOptions(default_thinking_mode=thinking)
-        payload, strict = _without_strict(ask.payload)
+        strict = list[str]()
+        payload = ask.payload | {"tools": [_plain(tool, strict) for tool in ask.payload.get("tools", ())]}
         try:
             converted = ask.protocol(encode(payload | {"model": FORMAT_NAME})).convert(options)
         except (recipe.ConversionError, ValueError) as error:
@@ -73,14 +75,17 @@ class Prompts:
         kind, value = ask.format or (None, None)
         if kind == "json_schema" and not isinstance(value, dict):
             raise ApiError(400, "a JSON schema must be an object")
-        conversation = recipe.Conversation(
-            messages,
-            thinking_mode=thinking,
-            tools=[] if ask.tool_choice == "none" else tools,
-            reasoning_effort=self._levels.get(ask.effort, "low") if thinking else None,
-            response_format="json_object" if kind == "json_object" else "text",
-            response_schema=value if kind == "json_schema" else None,
-        )
+        try:
+            conversation = recipe.Conversation(
+                messages,
+                thinking_mode=thinking,
+                tools=[] if ask.tool_choice == "none" else tools,
+                reasoning_effort=self._levels.get(ask.effort, "low") if thinking else None,
+                response_format="json_object" if kind == "json_object" else "text",
+                response_schema=value if kind == "json_schema" else None,
+            )
+        except (ValueError, OverflowError) as error:
+            raise ApiError(400, f"the schema holds a number that is too large: {error}") from None
         rendered = self._encoding.render_conversation(conversation)
         check_length(text := rendered.prompt)
         try:
@@ -91,19 +96,28 @@ class Prompts:
         return Prompt(tokens, text[start:end] == "<think>", _calls(ask, tools, strict), converted)
 
 
-def _without_strict(payload: Json) -> tuple[Json, list[str]]:
-    """The library would rewrite a strict tool's schema, dropping keywords. Returns those tools' names too."""
-    tools, strict = [], []
-    for tool in payload.get("tools", ()):
-        own = dict(tool["function"] if (nested := isinstance(tool.get("function"), dict)) else tool)
-        strict += [own.get("name", "")] * bool(own.pop("strict", None))
-        tools.append(tool | {"function": own} if nested else own)
-    return payload | ({"tools": tools} if tools else {}), strict
+def _plain(tool: Any, strict: list[str], namespace: str = "") -> Any:
+    """A tool as the library takes it. Its name goes to `strict` in place of that flag, which would drop keywords."""
+    if not isinstance(tool, dict):
+        return tool
+    tool = {key: value for key, value in tool.items() if value is not None}
+    if "function" in tool:
+        return tool | {"function": _plain(tool["function"], strict)}
+    if isinstance(tool.get("tools"), list):
+        return tool | {"tools": [_plain(each, strict, f"{tool.get('name')}__") for each in tool["tools"]]}
+    for key in ("input_examples", "defer_loading"):
+        if tool.get(key):
+            raise refusal("tools", f"{key} is not supported")
+    if tool.pop("strict", None):
+        strict.append(f"{namespace}{tool.get('name')}")
+    return tool | {key: {"type": "object"} | tool[key] for key in SCHEMA_KEYS if isinstance(tool.get(key), dict)}
 
 
 def _calls(ask: Ask, tools: list[recipe.ToolDefinition], strict: list[str]) -> Calls | None:
-    if ask.tool_name is not None and not (tools := [tool for tool in tools if tool.name == ask.tool_name]):
-        raise refusal("tool_choice", f"there is no tool named {ask.tool_name[:100]!r}")
+    if (name := ask.tool_name) is not None:
+        tools = [tool for tool in tools if tool.name == name] or [t for t in tools if t.name.endswith(f"__{name}")]
+        if not tools:
+            raise refusal("tool_choice", f"there is no tool named {name[:100]!r}")
     if ask.tool_choice == "required" and not tools:
         raise refusal("tool_choice", "a tool is required, but there are none")
     if len(tools) > limits.TOOLS:
@@ -117,7 +131,7 @@ def _calls(ask: Ask, tools: list[recipe.ToolDefinition], strict: list[str]) -> C
 def check_kinds(parts: Any, allowed: Iterable[str], param: str, default: str | None = None) -> None:
     """Refuse what the library would replace with a note, or drop."""
     for index, part in enumerate(parts if isinstance(parts, list) else ()):
-        kind = part.get("type", default) if isinstance(part, dict) else None
+        kind = (part.get("type") or default) if isinstance(part, dict) else None
         if kind not in tuple(allowed):
             reason = f"the type {str(kind)[:100]!r} is not supported; use {' or '.join(allowed)}"
             if "image" in str(kind):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from deepseek_recipe import ConversionOptions, ResponsesRequest
 from pydantic import Field
 
-from dsv4.cluster.api.body import Json, JsonSchema, Strict, encode, refusal
+from dsv4.cluster.api.body import Json, JsonSchema, Many, Strict, encode, refusal
 from dsv4.cluster.api.grammar import Format
 from dsv4.cluster.api.prompts import FORMAT_NAME, Ask, Effort, ToolChoice, check_kinds, notes_in_place
 from dsv4.cluster.api.reply import Prepared, Reply, event
@@ -41,10 +41,10 @@ class NamedTool(Strict):
 
 
 class ResponsesBody(TurnBody):
-    input: str | list[Json]
+    input: str | Many[Json]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[Json] = []
+    tools: Many[Json] = []
     tool_choice: ToolChoice | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -53,7 +53,7 @@ class ResponsesBody(TurnBody):
     conversation: str | Json | None = None
     # These change no answer, or are served with one value only.
     store: bool = False
-    include: list[Literal["reasoning.encrypted_content"]] = []
+    include: Many[Literal["reasoning.encrypted_content"]] = []
     metadata: Json = {}
     client_metadata: Json = {}
     user: str = ""

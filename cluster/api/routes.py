@@ -1,7 +1,6 @@
 """The routes, and a request's way from its body to the workers."""
 
 import asyncio
-import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from dsv4.cluster.api import limits, tokens
+from dsv4.cluster.api import tokens
 from dsv4.cluster.api.body import Body, Json, encode
 from dsv4.cluster.api.chat import ChatBody
 from dsv4.cluster.api.completions import CompletionBody
@@ -22,7 +21,7 @@ from dsv4.cluster.api.guards import Bodies, Guard, error_response
 from dsv4.cluster.api.messages import CountBody, MessagesBody
 from dsv4.cluster.api.reply import EventStream, Prepared, whole_response
 from dsv4.cluster.api.responses import ResponsesBody
-from dsv4.cluster.api.served import Served, too_long
+from dsv4.cluster.api.served import Served
 from dsv4.cluster.config import Config
 from dsv4.cluster.errors import ApiError
 from dsv4.cluster.fleet import Fleet
@@ -44,7 +43,6 @@ COUNTING: dict[str, tuple[Callable[[Served, bytes, int], Json], list[type[Body]]
     "/detokenize": (tokens.detokenize, [tokens.DetokenizeBody]),
     "/v1/messages/count_tokens": (tokens.count_tokens, [CountBody]),
 }
-ID_LIST = re.compile(rb'"(prompt|tokens)"\s*:\s*\[[\s[]*\d')
 SCHEMAS = "#/components/schemas/"
 
 
@@ -120,7 +118,7 @@ class Api:
         async def count(http: HttpRequest) -> Response:
             async with self._bodies.read(http) as data:
                 limit = self._check_open()
-                text = await asyncio.to_thread(lambda: encode(function(self._served, _few_ids(data, limit), limit)))
+                text = await asyncio.to_thread(lambda: encode(function(self._served, data, limit)))
             return Response(text, media_type="application/json")
 
         return count
@@ -132,7 +130,7 @@ class Api:
         return self.fleet.max_model_len()
 
     def _prepare(self, kind: Generating, data: bytes, request_id: str, limit: int) -> tuple[Prepared, list[Hashes]]:
-        prepared, hashes = kind.parse(_few_ids(data, limit)).prepare(self._served, request_id, limit), []
+        prepared, hashes = kind.parse(data).prepare(self._served, request_id, limit), []
         for draws in prepared.draws:
             self._served.check(draws, limit)
             hashes.append(Hashes(draws[0].prompt, draws[0].cache_salt))
@@ -142,6 +140,8 @@ class Api:
 
     async def _submit(self, prepared: Prepared, hashes: list[Hashes]) -> Job:
         """Place every choice, or none."""
+        if sum(map(len, prepared.draws)) > (capacity := self.fleet.capacity()):
+            raise ApiError(400, f"there are more choices than this cluster can run and queue, {capacity}", "n")
         job = Job()
         try:
             for draws, own in zip(prepared.draws, hashes, strict=True):
@@ -154,10 +154,3 @@ class Api:
             job.close()
             raise
         return job
-
-
-def _few_ids(data: bytes, max_model_len: int) -> bytes:
-    """Refuse far too many token IDs before the parser, which holds the GIL."""
-    if data.count(b",") > 1.1 * limits.PROMPT_TOKENS and ID_LIST.search(data):
-        raise too_long(max_model_len)
-    return data

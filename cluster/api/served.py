@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from dsv4.cluster.api.grammar import Calls, Format, grammar_of
 from dsv4.cluster.api.prompts import Prompts
 from dsv4.cluster.config import Config
 from dsv4.cluster.errors import ApiError
@@ -32,11 +33,32 @@ class Served:
         if self.vocabulary.surely_over(text, limit):
             raise too_long(limit, param)
 
+    def grammar(self, form: Format | None, calls: Calls | None) -> str:
+        """A tool that is not strict, and whose schema cannot be compiled, may take any arguments."""
+        try:
+            return self._compiled(grammar_of(form, calls))
+        except RequestError:
+            if not calls:
+                raise
+        loose = set()
+        for tool in calls.tools:
+            try:
+                self._compiled(grammar_of(None, Calls([tool], True, False)))
+            except RequestError as error:
+                if tool.strict:
+                    raise RequestError(f"in the strict tool {tool.name!r}, {error}", "tools") from None
+                loose.add(tool.name)
+        return grammar_of(form, calls, loose)
+
+    def _compiled(self, grammar: str) -> str:
+        if grammar:
+            self._grammars.matcher(grammar)
+        return grammar
+
     def check(self, requests: Sequence[Request], max_model_len: int) -> None:
         """Raise what a worker would, while the status line can still say so. The requests are draws of one prompt."""
         requests[0].check(self.vocab_size, max_model_len)
-        if requests[0].grammar:
-            self._grammars.matcher(requests[0].grammar)
+        self._compiled(requests[0].grammar)
 
 
 def too_long(limit: int, param: str = "prompt") -> RequestError:

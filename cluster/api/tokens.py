@@ -1,7 +1,7 @@
 """POST /tokenize, /detokenize and /v1/messages/count_tokens."""
 
 from dsv4.cluster.api import limits
-from dsv4.cluster.api.body import Body, Json, parse_json, refusal
+from dsv4.cluster.api.body import Body, Json, Many, parse_json, refusal
 from dsv4.cluster.api.chat import ChatBody
 from dsv4.cluster.api.messages import CountBody
 from dsv4.cluster.api.served import Served
@@ -21,7 +21,7 @@ class TokenizeChatBody(ChatBody):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 def tokenize(served: Served, data: bytes, max_model_len: int) -> Json:

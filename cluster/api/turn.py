@@ -14,8 +14,7 @@ from deepseek_recipe import (
     ThinkingInitialStage,
 )
 
-from dsv4.cluster.api.body import Count, Sampling, Strict, check_total, refusal
-from dsv4.cluster.api.grammar import grammar_of
+from dsv4.cluster.api.body import Count, Sampling, Strict, check_logprobs, check_total, logprob_room, refusal
 from dsv4.cluster.api.markup import END_OF_REASONING, PRIVATE_SPELLINGS, CallGate
 from dsv4.cluster.api.prompts import Ask, Effort, Prompt
 from dsv4.cluster.api.served import Served, too_long
@@ -64,9 +63,11 @@ class TurnBody(Sampling):
         check_total([len(prompt.tokens)], n)
         if stops and self.min_tokens:
             raise refusal("min_tokens", "in a chat it cannot be combined with stop strings")
-        first = first._replace(prompt=prompt.tokens, grammar=grammar_of(ask.format, prompt.calls))
+        first = first._replace(prompt=prompt.tokens, grammar=served.grammar(ask.format, prompt.calls))
+        room, holds = max_model_len - len(prompt.tokens), first.logprobs is not None and not self.stream
         if first.max_tokens < 0:
-            first = first._replace(max_tokens=max_model_len - len(prompt.tokens))
+            first = first._replace(max_tokens=min(room, logprob_room(first, n)) if holds else room)
+        check_logprobs(first, n, holds * min(first.max_tokens, room))
         if first.grammar and ask.continues:
             raise refusal("messages", "a continued message cannot be held to a schema, a pattern or an enforced tool")
         if prompt.reasoning:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from kernel_cases import DEVICES, Backend
 from triton_tools import quick_interpreter
 
@@ -7,6 +8,14 @@ from triton_tools import quick_interpreter
 def _quick_interpreter():
     with quick_interpreter():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _several_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads, 2))
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=list(DEVICES))

@@ -82,3 +82,12 @@ def test_what_the_model_would_write_is_allowed_and_a_strict_tool_binds_only_call
     optional, either = (grammar_of(form, Calls(tools, False, True)) for form in (None, Format("json_object")))
     assert [accepts(api, optional, text) for text in ("Hi <", f"So.\n\n{good}", f"So.\n\n{bad}")] == [True, True, False]
     assert [accepts(api, either, text) for text in ('{"a": [1, 2]}', f"\n\n{good}", "Hi")] == [True, True, False]
+
+
+def test_a_string_ends_where_the_parser_ends_it(api):
+    properties = {"a": {"type": "string", "minLength": 5}, "b": {"type": ["string", "null"]}}
+    schema = {"type": "object", "properties": properties, "additionalProperties": {"type": "integer"}}
+    grammar = grammar_of(None, Calls([ToolDefinition("f", None, schema, strict=True)], True, True))
+    good = [{"a": "12345", "b": "x"}, {"b": None, "c": 1}]
+    bad = [{"a": "x", "b": "y"}, {"c": "x"}, {"a": 1}, {"a": "12345</｜DSML｜parameter>z"}]
+    assert [accepts(api, grammar, "\n\n" + block(("f", each))) for each in good + bad] == [True] * 2 + [False] * 4

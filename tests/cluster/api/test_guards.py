@@ -18,6 +18,7 @@ HI = [{"role": "user", "content": "hi"}]
 CHAT, RESPONSES, MESSAGES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"
 BODIES = {CHAT: {"messages": HI}, RESPONSES: {"input": "hi"}, MESSAGES: {"messages": HI, "max_tokens": 900}}
 BODIES[COMPLETIONS] = {"prompt": "hi"}
+LOOKAHEAD = {"type": "object", "properties": {"mail": {"type": "string", "pattern": "^(?!x).*"}}}
 IMAGE = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1:1/a.png"}}
 
 
@@ -77,6 +78,14 @@ def test_keys_cover_all_but_health(api):
         (COMPLETIONS, {"prompt": [5] * 40_000, "n": 128}, "all choices"),
         (COMPLETIONS, {"prompt": ["a", ""]}, "empty"),
         (COMPLETIONS, {"stop_token_ids": [1024]}, "token ID 1024"),
+        (COMPLETIONS, {"prompt": [5] * 199_000, "echo": True, "logprobs": 20}, "logprobs: at most"),
+        (COMPLETIONS, {"n": 7}, "more choices than"),
+        (CHAT, {"messages": [1] * 400_000}, "messages.0"),
+        (CHAT, {"metadata": {"a": [[]] * limits.JSON_CONTAINERS}}, "arrays and objects"),
+        (CHAT, {"metadata": {"a": [1] * limits.JSON_VALUES}}, "500000 values"),
+        (CHAT, {"guided_json": {"type": "integer", "maximum": 10**20}}, "too large"),
+        (CHAT, {"tools": [tool(LOOKAHEAD, strict=True)]}, "strict tool 'f'"),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": {}, "input_examples": [{}]}]}, "input_examples"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         ("/detokenize", {"tokens": [-1]}, "outside the vocabulary"),
     ],
@@ -87,6 +96,12 @@ def test_refusals_name_their_cause_and_reach_no_worker(api, path, body, message)
     status, reply = api.post(path, BODIES.get(path, {}) | body | ({"stream": True} if path in BODIES else {}))
     assert (status, len(api.requests)) == (400, before) and message in reply["error"]["message"]
     assert (reply.get("type") == "error") == (path == MESSAGES)
+
+
+def test_what_only_looks_wrong_is_served(api):
+    tools = [tool(LOOKAHEAD), tool({}, "g")]
+    assert api.post(CHAT, {"messages": HI, "tools": tools, "tool_choice": "required"})[0] == 200
+    assert api.post(CHAT, {"messages": HI, "user": '[{\\",' * limits.JSON_VALUES})[0] == 200
 
 
 def test_a_body_over_the_limit(api, monkeypatch):
@@ -110,7 +125,9 @@ def test_ten_times_the_capacity(api):
 
 def test_choices_are_placed_all_or_none(api):
     api.say("ok", hold_at=0)
-    assert api.post(CHAT, BODIES[CHAT] | {"n": 7})[0] == 429
+    with api.open(CHAT, BODIES[CHAT] | {"stream": True}):
+        assert api.post(CHAT, BODIES[CHAT] | {"n": 6})[0] == 429
+        wait_for(lambda: len(api.running) == 1)
     wait_for(lambda: not api.running)
 
 

@@ -36,7 +36,7 @@ def test_a_block_split_at_every_position_is_the_same_block():
         sure, (rest, calls, _) = gate.push(text[:at]) + gate.push(text[at:]), gate.finish()
         results.add((sure + rest, calls))
     ((plain, calls),) = results
-    assert plain == "a <b\n\n" and calls.count("invoke name") == 2
+    assert plain == "a <b" and calls.count("invoke name") == 2
 
 
 NOT_CALLS = {
@@ -73,6 +73,13 @@ def test_a_call_cut_by_the_limit_is_text(api, protocol, stream):
 def test_required_calls_that_are_whole_survive_the_limit(api, protocol, stream):
     api.say("\n\n" + block(*CALLS)[:-50], end=())
     assert Talk(api, protocol, stream, tools=TOOLS).say(choice="required") == Answer("", "", CALLS[:1], cut=True)
+
+
+def test_a_newline_as_a_stop_string_spares_a_call(api):
+    api.say("\n\n" + block(*CALLS))
+    assert Talk(api, "chat", tools=TOOLS, stop="\n").say() == Answer("", "", CALLS)
+    api.say("a\nb")
+    assert Talk(api, "chat", tools=TOOLS, stop="\n").say() == Answer("", "a", [])
 
 
 def test_one_call_at_most(api):

@@ -103,3 +103,22 @@ def test_tokenize_and_detokenize(api):
     assert api.post("/detokenize", {"tokens": counted["tokens"]})[1] == {"prompt": "héllo 世界"}
     chat(api)
     assert tuple(api.post("/tokenize", {"messages": HI})[1]["tokens"]) == api.requests[-1].prompt
+
+
+def test_a_strict_tool_in_a_namespace_keeps_its_keywords(api):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 3}}}
+    tool = {"type": "function", "name": "f", "parameters": schema, "strict": True}
+    body = {"input": "hi", "tools": [{"type": "namespace", "name": "ns", "description": "d", "tools": [tool]}]}
+    for choice in ("auto", {"type": "function", "name": "f"}):
+        assert api.post("/v1/responses", body | {"tool_choice": choice})[0] == 200
+        assert "{0,3}" in api.requests[-1].grammar
+
+
+def test_a_failed_tool_says_so(api):
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": "no"}],
+    }
+    api.anthropic.messages.create(model="mini", max_tokens=9, messages=[*HI, call, result])
+    assert "<tool_result>Error: no</tool_result>" in api.prompt()
