@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test test-slow lint links bench
+.PHONY: install serve cpu-kernels test test-slow lint links bench
 
 install: .venv/.installed
 
@@ -13,8 +13,11 @@ install: .venv/.installed
 serve: install
 	exec $(BIN)/dsv4 serve
 
-test: install
-	$(BIN)/python -c 'import dsv4.kernels.cpu'  # compiled once, and not by every test process
+# Compiled once, and not by every test process.
+cpu-kernels: install
+	$(BIN)/python -c 'import dsv4.kernels.cpu'
+
+test: cpu-kernels
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: install

@@ -16,7 +16,8 @@ import pytest
 import uvicorn
 from aiohttp import web
 
-from dsv4.cluster.api import Api
+from dsv4.cluster.api.routes import Api
+from dsv4.cluster.api.served import Served
 from dsv4.cluster.bench import command
 from dsv4.cluster.bench.client import Result, base_url
 from dsv4.cluster.bench.report import Tally, distribution
@@ -25,13 +26,13 @@ from dsv4.cluster.bench.stream import EventSplitter, Reply
 from dsv4.cluster.bench.table import table
 from dsv4.cluster.bench.trace import Trace
 from dsv4.cluster.bench.workloads import MultiTurn, Random, SharedPrefix
+from dsv4.cluster.config import Config
 from dsv4.cluster.fleet import Fleet
 from dsv4.cluster.link import LinkServer
-from dsv4.cluster.text import Vocabulary
 from dsv4.cluster.wire import Hello
 from dsv4.model.config import SetupError
 from dsv4.model.demo import write_demo
-from dsv4.worker.messages import Output, Report, Request
+from dsv4.worker.messages import Output, Report, Request, Reuse
 from dsv4.worker.prefix import Leaf
 
 SMALL = ["--input-tokens", "20", "--output-tokens", "4", "--no-progress"]
@@ -362,7 +363,10 @@ def test_against_the_real_routes(tmp_path):
         def engine(commands):
             for request in (item for item in commands if isinstance(item, Request)):
                 prompts.append(list(request.prompt))
-                outputs = [Output(request.id, 7, reply[:1]), Output(request.id, 7, reply[1:], finish="length")]
+                outputs = [
+                    Output(request.id, reply[:1], reuse=Reuse(len(request.prompt), 7)),
+                    Output(request.id, reply[1:], finish="length"),
+                ]
                 link.publish(Report([request.id], outputs))
 
         async def discover():
@@ -370,7 +374,7 @@ def test_against_the_real_routes(tmp_path):
 
         link = LinkServer(Hello("w", "g", 0, 1, 0, 4, 100, (Leaf("swa", 128, 1), Leaf("c4", 128)), 512), engine)
         address, fleet = await link.listen("127.0.0.1"), Fleet(discover, 0)
-        http = uvicorn.Server(uvicorn.Config(Api(fleet, Vocabulary(tmp_path), 258, ["demo"]).app, log_config=None))
+        http = uvicorn.Server(uvicorn.Config(Api(fleet, Served(tmp_path, Config()), Config()).app, log_config=None))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url, serving = f"127.0.0.1:{listener.getsockname()[1]}", asyncio.create_task(http.serve([listener]))
             async with asyncio.timeout(20):

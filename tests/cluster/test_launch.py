@@ -35,7 +35,9 @@ def install_outside_the_checkout(folder, source):
     return prefix / "bin/dsv4"
 
 
-@pytest.mark.parametrize(("source", "number"), [("wheel", signal.SIGTERM), ("git", signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("source", "number"), [("wheel", signal.SIGTERM), pytest.param("git", signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_the_installed_demo_answers_then_drains_and_leaves_no_process(tmp_path, source, number):
     with Server(command=[install_outside_the_checkout(tmp_path, source)]) as server:
         assert "its text is meaningless" in server.log and len(server.workers()) == 2

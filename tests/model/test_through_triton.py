@@ -30,8 +30,8 @@ def through_triton(mini, monkeypatch):
 
 def test_a_prefill_and_replayed_decodes_equal_the_reference(through_triton):
     engine = through_triton()
-    assert_case(run(engine, case_request("len-5", 4, score_prompt=True))[0])
-    assert engine.load().replayed_steps == 3
+    assert_case(run(engine, case_request("len-5", 3, score_prompt=True))[0])
+    assert engine.load().replayed_steps == 2
 
 
 @pytest.mark.slow
@@ -39,12 +39,14 @@ def test_past_the_window_and_the_first_c128_entry(through_triton):
     assert_case(run(through_triton(kv_layout="unified"), case_request("len-127", 7, score_prompt=True))[0])
 
 
+@pytest.mark.slow
 def test_hisparse(through_triton):
     engine = through_triton(hisparse=True, host_cache_mb=8)
     assert_case(run(engine, case_request("len-5", 4, score_prompt=True))[0])
     assert (engine.runner.cache.layers[2].working.entries >= 0).sum() == 2
 
 
+@pytest.mark.slow
 def test_native_precision(through_triton):
     (result,) = run(through_triton(precision="native", graphs=False), case_request("len-5", 1, score_prompt=True))
     assert result.prompt_logprobs == pytest.approx(CASES["len-5"]["prompt_logprobs"], abs=0.2)

@@ -58,11 +58,16 @@ def check(folder, *args, plant=None):
     return done, {f"{row['check']} {row['setting']}": row for row in json.loads(report.read_text())["rows"]}
 
 
-def test_everything_passes_on_the_cpu_without_ray(tmp_path):
-    done, rows = check(tmp_path)
+@pytest.mark.parametrize(
+    "only",
+    [("decode", "replay native", "parity_cached", "parity_prompt native"), pytest.param((), marks=pytest.mark.slow)],
+    ids=["some", "all"],
+)
+def test_the_checks_pass_on_the_cpu_without_ray(tmp_path, only):
+    done, rows = check(tmp_path, *only)
     assert done.returncode == 0, done.stdout
     assert f"{len(rows)} passed, none failed" in done.stdout
-    for name in (f"{case} {step}" for case in CASES for step in ("decode", "prefill")):
+    for name in (f"{case} {step}" for case in CASES for step in only[:1] or ("decode", "prefill")):
         assert rows[name]["seconds"] > 0 and rows[name]["roofline"] > 0
     assert rows["replay native"]["error"] <= 1e-4 and rows["parity_cached float32"]["error"] <= 2e-3
     assert 1e-3 < rows["parity_prompt native"]["error"] < 0.21

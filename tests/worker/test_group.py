@@ -10,7 +10,10 @@ def test_uneven_loads_on_four_ranks_equal_the_reference(mini):
     ranks = on_ranks(4, group_runs.uneven_loads, mini)
     assert [len(results) for results, _ in ranks] == [6, 1, 2, 1]
     for results, load in ranks:
-        assert load.replayed_steps > 0 and load[4:6] == ranks[0][1][4:6]
+        assert load.replayed_steps > 0 and (load.replayed_steps, load.eager_steps) == (
+            ranks[0][1].replayed_steps,
+            ranks[0][1].eager_steps,
+        )
         for result in results:
             assert_case(result)
 
