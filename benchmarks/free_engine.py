@@ -21,7 +21,7 @@ class FreeEngine:
         self.cache = SimpleNamespace(geometry=Geometry([Leaf("kv", 128)]), tiers=SimpleNamespace(take_changes=dict))
         self.left: dict[str, int] = {}
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, guide: None) -> None:
         self.left[request.id] = request.max_tokens
 
     def abort(self, request_id: str) -> None:

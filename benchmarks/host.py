@@ -19,7 +19,10 @@ SEQUENCES, STEPS = 256, 512
 def measure(folder: Path, length: int) -> tuple[float, float]:
     """Mean milliseconds to schedule and prepare a step, and for all of it, with sampling and outputs."""
     # No cache row is ever touched, so the budget costs address space only.
-    engine = Engine(folder, EngineSettings(device="cpu", max_num_seqs=SEQUENCES, cache_mb=16_000, overlap=True))
+    settings = EngineSettings(
+        device="cpu", max_num_seqs=SEQUENCES, max_batch_tokens=4096, cache_mb=16_000, overlap=True
+    )
+    engine = Engine(folder, settings)
     scheduler, runner = engine.scheduler, engine.runner
     outputs = torch.zeros(SEQUENCES, 1), torch.randn(SEQUENCES, CONFIG["vocab_size"])
     for index in range(SEQUENCES):  # ragged, so that some sequence fills a block in every step

@@ -92,7 +92,7 @@ def microseconds_a_token(run: Callable[[int, Event, Event], None]) -> float:
         for _ in range(1 + ROUNDS):  # the first warms up
             before, workload = cpu_seconds(), Random(input_tokens=8, output_tokens=TOKENS)
             report = measure(f"http://127.0.0.1:{port}", workload, requests=STREAMS, concurrency=STREAMS)
-            assert not report["requests"]["failed"], report["requests"]
+            assert not report["requests"]["failed"], {record["failure"] for record in report["records"]}
             costs.append(1e6 * (cpu_seconds() - before) / (STREAMS * TOKENS))
         return statistics.median(costs[1:])
     finally:

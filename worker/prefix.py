@@ -116,6 +116,8 @@ class Geometry:
         points: Sequence[int] = range(reach, max(floor - 1, 0), -self.unit)
         for name, stride, tail in self.gapped:
             keys, present = hashes.chain(stride), held[name]
+            if not any(map(present.__contains__, keys[max(floor // stride - 1, 0) : reach // stride])):
+                points = ()  # the same, but sooner
             for back in range(1, tail + 1):
                 points = [at for at in points if at < back * stride or keys[at // stride - back] in present]
         if points:
