@@ -26,7 +26,7 @@ Run = tuple[float, float, float]
 def serve(engine: Engine) -> Run:
     """This rank's output tokens a second, its worst gap between tokens, and its mean wait for a first token."""
     rng, tokens, gap, waits = random.Random(engine.group.rank), 0, 0.0, []
-    todo = [
+    unsent = [
         Request(str(n), prompt(rng.randint(128, 384), rng.random()), rng.randint(32, 128), 1, seed=n, ignore_eos=True)
         for n in range(REQUESTS)
     ]
@@ -34,8 +34,8 @@ def serve(engine: Engine) -> Run:
     last: dict[str, float] = {}
     start = time.perf_counter()
     while not (tokens and engine.group_idle):
-        while todo and len(engine.scheduler.sequences) < STREAMS:
-            engine.add(request := todo.pop())
+        while unsent and len(engine.scheduler.sequences) < STREAMS:
+            engine.add(request := unsent.pop())
             sent[request.id] = time.perf_counter()
         for output in engine.step():
             now, tokens = time.perf_counter(), tokens + 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from dsv4.cluster import wire
 from dsv4.cluster.wire import Address, Frame, Hello, Placement
-from dsv4.worker.messages import GONE, Command, Flush, Load, Report, Request
+from dsv4.worker.messages import Command, Flush, Load, Report, Request, apply_changes
 
 
 @dataclass(eq=False)
@@ -38,10 +38,7 @@ class LinkServer:
         return Address(self._hello.id, host, self._server.sockets[0].getsockname()[1], self._secret)
 
     def publish(self, report: Report) -> None:
-        for leaf, changes in report.changes.items():
-            self._held[leaf].update(changes)
-            for key in [key for key, tier in changes.items() if tier == GONE]:
-                del self._held[leaf][key]
+        apply_changes(self._held, report.changes)
         changed = report.changes or report.taken or report.load[:3] != self._load[:3]
         if report.load != self._load:
             self._load, self._last_step = report.load, time.monotonic()

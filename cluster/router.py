@@ -9,7 +9,7 @@ from dsv4.cluster.sightings import Sightings
 from dsv4.cluster.view import Prediction, WorkerView
 from dsv4.cluster.wire import Placement
 from dsv4.worker.messages import Request
-from dsv4.worker.prefix import Hashes
+from dsv4.worker.prefix import Hashes, uncount
 
 Policy = Literal["prefix", "round_robin", "least_loaded"]
 
@@ -100,9 +100,7 @@ class Router:
     def _sharers(self, key: bytes) -> int:
         """Count a request whose best hit ends at `key`, and return how many of the latest had the same."""
         if len(self._last_hits) == POPULARITY_WINDOW:
-            oldest = self._last_hits.popleft()
-            if left := self._popularity.pop(oldest) - 1:
-                self._popularity[oldest] = left
+            uncount(self._popularity, [self._last_hits.popleft()])
         self._last_hits.append(key)
         self._popularity[key] += 1
         return self._popularity[key]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dsv4.cluster.sightings import Sightings
 from dsv4.cluster.wire import Frame, Hello, Placement
-from dsv4.worker.messages import DEVICE, GONE, Load, Reuse
-from dsv4.worker.prefix import Geometry, Hashes, Leaf, count_by_halves
+from dsv4.worker.messages import DEVICE, Load, Reuse, apply_changes
+from dsv4.worker.prefix import Geometry, Hashes, Leaf, count_by_halves, uncount
 
 
 class Prediction(NamedTuple):
@@ -67,13 +67,9 @@ class WorkerView:
             self.held = {leaf: {} for leaf in self.held}
             for request in list(self._relayed):
                 self.settle(request)
-        for leaf, changes in frame.changes.items():
-            held = self.held[leaf]
-            held.update(changes)
-            for key in [key for key, tier in changes.items() if tier == GONE]:
-                del held[key]
-            if leaf == self.geometry.coarsest.name:
-                self._sightings.add(changes)
+        apply_changes(self.held, frame.changes)
+        if coarsest := frame.changes.get(self.geometry.coarsest.name):
+            self._sightings.add(coarsest)
         for placement in frame.placed:
             self.settle(placement[0])  # a snapshot may have told of it first
             self.place(placement := Placement(*placement))
@@ -96,6 +92,4 @@ class WorkerView:
         self._on_the_way.pop(request, None)
         self._relayed.discard(request)
         if placement := self._placements.pop(request, None):
-            for key in placement.keys:
-                if left := self._promised.pop(key) - 1:
-                    self._promised[key] = left
+            uncount(self._promised, placement.keys)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from dsv4.worker.cache import PrefixCache
+from dsv4.worker.prefix import uncount
 from dsv4.worker.sequence import Sequence
 
 
@@ -34,9 +35,8 @@ class Followers:
 
     def remove(self, sequence: Sequence) -> None:
         """It waits no more."""
-        for key in sequence.hashes.chain(self._unit) if self._cache.enabled and sequence.epoch is None else ():
-            if left := self._queued.pop(key) - 1:
-                self._queued[key] = left
+        if self._cache.enabled and sequence.epoch is None:
+            uncount(self._queued, sequence.hashes.chain(self._unit))
 
     def begin_step(self, prefilling: Iterable[Sequence]) -> None:
         self._coming.clear()

@@ -12,6 +12,14 @@ Changes = Mapping[str, Mapping[bytes, int]]
 NO_CHANGES: Changes = {}
 
 
+def apply_changes(held: Mapping[str, dict[bytes, int]], changes: Changes) -> None:
+    """Bring a copy of a cache's keys and tiers up to date."""
+    for leaf, moved in changes.items():
+        held[leaf].update(moved)
+        for key in [key for key, tier in moved.items() if tier == GONE]:
+            del held[leaf][key]
+
+
 class RequestError(ValueError):
     """A request that is malformed or can never fit."""
 

@@ -56,6 +56,13 @@ class Hashes:
         return stride * bisect_left(range(min(len(ours), len(theirs))), True, key=lambda at: ours[at] != theirs[at])
 
 
+def uncount(counts: dict[bytes, int], keys: Iterable[bytes]) -> None:
+    """Undo a Counter's `update`, leaving no key at zero."""
+    for key in keys:
+        if left := counts.pop(key) - 1:
+            counts[key] = left
+
+
 Count = Callable[[Sequence[bytes], int, Container[bytes]], int]
 """How many of a chain's first keys are present, up to a limit."""
 

@@ -6,7 +6,7 @@ from collections.abc import Container
 from dsv4.worker.guide import Guide
 from dsv4.worker.lease import Lease
 from dsv4.worker.messages import Request, Reuse
-from dsv4.worker.prefix import Hashes
+from dsv4.worker.prefix import Hashes, as_array
 
 
 class Sequence:
@@ -29,7 +29,7 @@ class Sequence:
 
     def __init__(self, request: Request, arrival: int, guide: Guide | None = None) -> None:
         # Arrays, since the garbage collector would walk lists of a million tokens.
-        self.request, self.guide = request._replace(prompt=array("I", request.prompt)), guide
+        self.request, self.guide = request._replace(prompt=as_array(request.prompt)), guide
         self.rank = request.priority, arrival
         self.tokens = array("I", self.request.prompt)
         self.hashes = Hashes(self.tokens, request.cache_salt)

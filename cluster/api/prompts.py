@@ -43,6 +43,7 @@ class Ask:
 
 
 class Prompt(NamedTuple):
+    ask: Ask
     tokens: list[int]
     reasoning: bool  # generation begins inside the reasoning
     calls: Calls | None
@@ -93,7 +94,7 @@ class Prompts:
         except RuntimeError as error:
             raise ApiError(400, f"this model's tokenizer cannot spell V4's chat format: {error}") from None
         start, end = rendered.special_ranges[-1]
-        return Prompt(tokens, text[start:end] == "<think>", _calls(ask, tools, strict), converted)
+        return Prompt(ask, tokens, text[start:end] == "<think>", _calls(ask, tools, strict), converted)
 
 
 def _plain(tool: Any, strict: list[str], namespace: str = "") -> Any:

@@ -57,7 +57,8 @@ class TurnBody(Sampling):
         self, served: Served, first: Request, max_model_len: int, stops: Sequence[str], budget: int | None, n: int = 1
     ) -> tuple[Prompt, list[Request]]:
         """`first` has the ID and the limits. Its `max_tokens` is -1 for as many as fit."""
-        prompt, ask = self.render(served, max_model_len), self.ask()
+        prompt = self.render(served, max_model_len)
+        ask = prompt.ask
         if len(prompt.tokens) >= max_model_len:
             raise too_long(max_model_len, "messages")
         check_total([len(prompt.tokens)], n)
