@@ -26,6 +26,7 @@ from dsv4.kernels.operands import (
     Paged,
     Residual,
     Routed,
+    StreamState,
     Weight,
     WorkingSet,
 )
@@ -33,6 +34,7 @@ from dsv4.kernels.rows import PAGE_ROWS, RowFormat, RowStore
 from dsv4.kernels.seeded import CHOSEN, DIM, INDEX_DIM, RING, SPAN, STREAMS, WINDOW_STRIDE, Operands
 from dsv4.kernels.twin.quant import copy_rows, read_rows
 
+DRAFT_RING = 3
 FLOAT32_ERROR, BFLOAT16_STEP = 1e-5, 2.0**-7
 ROW_STEPS = {"float32": 0.0, "bf16": BFLOAT16_STEP, "kv_fp8": 1 / 8, "index_fp8": 1 / 8, "index_fp4": 1 / 2}
 
@@ -312,6 +314,34 @@ def _run_experts(make: Operands) -> Case:
     return Case("run_experts", args, lambda: {"out": _rounded_inside(out)}, flops, moved)
 
 
+def _join_inputs(make: Operands) -> Case:
+    rows, width = make.rows, make.shapes.hidden
+    ids = make.integers(0, make.shapes.vocabulary, rows).masked_fill_(make.batch.slot == PAD, PAD)
+    embed = make.weight(make.precision.dense, make.shapes.vocabulary, width).data
+    streams = None if make.batch.decode else make.normal(rows, STREAMS, width, dtype=make.dtype)
+    recent = make.unused(make.slots, DRAFT_RING, STREAMS, width, dtype=torch.float32)
+    for slot, chunk in make.sequences.items():
+        recent[slot, (chunk.start - 1) % DRAFT_RING] = make.normal(STREAMS, width)
+    post, comb = (make.unused(rows, *n, STREAMS, dtype=torch.float32) for n in ((), (STREAMS,)))
+    out = Residual(make.unused(rows, STREAMS, width), make.unused(rows, width), post, comb)
+    parts = {name: Output(part) for name, part in vars(out).items()}
+    args = (ids, embed, (make.norm(width), make.norm(width)), streams, make.batch, recent, out)
+    return Case("join_inputs", args, lambda: parts, 4 * rows * (STREAMS + 1) * width, 2 * _size(out.streams, out.y))
+
+
+def _keep_streams(make: Operands) -> Case:
+    shape, form = (STREAMS, make.shapes.hidden), RowFormat.named(make.precision.kv, DIM)
+    streams = make.normal(make.rows, *shape, dtype=make.dtype)
+    window = make.paged(form, 1, lambda chunk: range(chunk.start, chunk.end), False)
+    recent = make.unused(make.slots, DRAFT_RING, *shape, dtype=torch.float32)
+    resume = make.unused(len(window.store.data) * PAGE_ROWS // WINDOW_STRIDE, *shape, dtype=torch.float32)
+    args, moved = (
+        (streams, make.batch, StreamState(recent, resume, window)),
+        2 * len(make.sequences) * _size(streams[0]),
+    )
+    return Case("keep_streams", args, lambda: {"recent": Output(recent, 0), "resume": Output(resume, 0)}, 0, moved)
+
+
 _MATRICES = ("wq_a_kv", "history", "wq_b", "wo_a", "wo_b", "gate", "shared_w2", "head")
 CASES: dict[str, Callable[[Operands], Case]] = {
     **{f"linear_{name}": partial(_linear, name) for name in _MATRICES},
@@ -333,4 +363,6 @@ CASES: dict[str, Callable[[Operands], Case]] = {
     "route_scored": partial(_route, False),
     "route_hashed": partial(_route, True),
     "run_experts": _run_experts,
+    "join_inputs": _join_inputs,
+    "keep_streams": _keep_streams,
 }

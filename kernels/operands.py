@@ -188,3 +188,12 @@ class OnlineState:
 
 
 CompressorState = OverlapState | OnlineState
+
+
+@dataclass(frozen=True)
+class StreamState:
+    """The float32 final streams that the MTP head keeps for a later step, or for a cache hit."""
+
+    recent: Tensor  # [slots, ring, S, D]; position p at p % ring
+    resume: Tensor  # [window blocks, S, D]; those of each block's last position
+    window: Paged

@@ -26,6 +26,7 @@ from dsv4.kernels.operands import (
     Paged,
     Residual,
     Routed,
+    StreamState,
     Weight,
     WorkingSet,
 )
@@ -100,6 +101,12 @@ class Kernels:
         return out
 
     # Attention
+
+    def rotations(self, positions: Tensor, back: Tensor, frequencies: Tensor) -> Tensor:
+        """A `rotation` for each of n kinds, by the float32 angles (positions - `back` [n]) * `frequencies` [n, R/2]."""
+        out = frequencies.new_empty(len(back), len(positions), 2 * frequencies.shape[1])
+        self._run(self.backend.rotations, positions, back, frequencies, out)
+        return out
 
     def norm_rotate_store(
         self, x: Tensor, q_norm: Norm, kv_norm: Norm, rotation: Tensor, batch: Batch, window: Paged
@@ -219,3 +226,30 @@ class Kernels:
         out = x.new_empty(x.shape)
         self._run(self.backend.run_experts, x, experts, weights, own, out)
         return out
+
+    # MTP head
+
+    def join_inputs(
+        self,
+        ids: Tensor,
+        embed: Tensor,
+        norms: tuple[Norm, Norm],
+        streams: Tensor | None,
+        batch: Batch,
+        recent: Tensor,
+        dtype: torch.dtype,
+    ) -> Residual:
+        """Each row's embedding, pending for every stream whole, and the streams of the position before it.
+
+        `norms` normalise these two. The streams come from this step's `streams` [T, S, D], which a decode batch
+        need not give, and for a sequence's first row from a `StreamState`'s `recent`. Pad rows give zeros.
+        """
+        rows, (count, dim) = len(ids), recent.shape[2:]
+        joined, y = ids.new_empty(rows, count, dim, dtype=dtype), ids.new_empty(rows, dim, dtype=dtype)
+        out = Residual(joined, y, recent.new_empty(rows, count), recent.new_empty(rows, count, count))
+        self._run(self.backend.join_inputs, ids, embed, norms, streams, batch, recent, out)
+        return out
+
+    def keep_streams(self, streams: Tensor, batch: Batch, state: StreamState) -> None:
+        """Of `streams` [T, S, D], keep each sequence's latest, and those that end a window block."""
+        self._run(self.backend.keep_streams, streams, batch, state)

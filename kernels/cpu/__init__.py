@@ -6,6 +6,8 @@ from dsv4.kernels.cpu.dense import gated_linear, linear
 from dsv4.kernels.cpu.hyper import hc_mix
 from dsv4.kernels.cpu.indexer import index_query, index_scores, top_k
 from dsv4.kernels.cpu.moe import lookup_experts, route, run_experts
+from dsv4.kernels.cpu.mtp import join_inputs, keep_streams
+from dsv4.kernels.cpu.rope import rotations
 from dsv4.kernels.cpu.runtime import join
 from dsv4.kernels.twin.working_set import bring_rows  # HiSparse saves a CPU nothing, so it has no kernel
 
@@ -18,9 +20,12 @@ __all__ = [
     "index_query",
     "index_scores",
     "join",
+    "join_inputs",
+    "keep_streams",
     "linear",
     "lookup_experts",
     "norm_rotate_store",
+    "rotations",
     "route",
     "run_experts",
     "top_k",

@@ -24,6 +24,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core.caching import UserProvidedCacheLocator
 
 from dsv4.kernels.cpu.simd import F32, I64, at_address, call_task, increment, inline, observe, sleep_microseconds
 
@@ -39,12 +40,24 @@ def _disk_cache() -> Iterator[None]:
     """numba would miss a change to a helper in another file, so the folder is named after all of them."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py")) if _used(path))
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(root / "dsv4" / hashlib.sha256(sources).hexdigest()[:16])
+    wanted = {
+        "CACHE_DIR": str(root / "dsv4" / hashlib.sha256(sources).hexdigest()[:16]),
+        "CACHE_LOCATOR_CLASSES": f"{__name__}.{_AnyPath.__name__}",
+    }
+    previous = {name: getattr(numba.config, name, "") for name in wanted}
+    vars(numba.config).update(wanted)
     try:
         yield
     finally:
-        numba.config.CACHE_DIR = previous
+        vars(numba.config).update(previous)
+
+
+class _AnyPath(UserProvidedCacheLocator):
+    """Installs of the same sources share one cache, wherever they lie."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return ""
 
 
 def _used(path: Path) -> bool:

@@ -6,9 +6,11 @@ from dsv4.kernels.gpu.dense import gated_linear, linear
 from dsv4.kernels.gpu.experts import run_experts
 from dsv4.kernels.gpu.hyper import hc_mix
 from dsv4.kernels.gpu.indexer import index_query, index_scores, top_k
+from dsv4.kernels.gpu.mtp import join_inputs, keep_streams
 from dsv4.kernels.gpu.routing import lookup_experts, route
 from dsv4.kernels.gpu.tiles import WARM_ROWS
 from dsv4.kernels.gpu.working_set import bring_rows
+from dsv4.kernels.twin.rope import rotations  # a few small launches, once a step
 
 __all__ = [
     "WARM_ROWS",
@@ -19,9 +21,12 @@ __all__ = [
     "hc_mix",
     "index_query",
     "index_scores",
+    "join_inputs",
+    "keep_streams",
     "linear",
     "lookup_experts",
     "norm_rotate_store",
+    "rotations",
     "route",
     "run_experts",
     "top_k",

@@ -6,6 +6,8 @@ from dsv4.kernels.twin.dense import gated_linear, linear
 from dsv4.kernels.twin.hyper import hc_mix
 from dsv4.kernels.twin.indexer import index_query, index_scores, top_k
 from dsv4.kernels.twin.moe import lookup_experts, route, run_experts
+from dsv4.kernels.twin.mtp import join_inputs, keep_streams
+from dsv4.kernels.twin.rope import rotations
 from dsv4.kernels.twin.working_set import bring_rows
 
 __all__ = [
@@ -16,9 +18,12 @@ __all__ = [
     "hc_mix",
     "index_query",
     "index_scores",
+    "join_inputs",
+    "keep_streams",
     "linear",
     "lookup_experts",
     "norm_rotate_store",
+    "rotations",
     "route",
     "run_experts",
     "top_k",

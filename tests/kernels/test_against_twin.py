@@ -6,9 +6,10 @@ import pytest
 import torch
 from kernel_cases import PRECISIONS, SMALL, STEPS, Backend
 
-from dsv4.kernels import twin
+from dsv4.kernels import cpu, twin
 from dsv4.kernels.cases import CASES, Output, differences
 from dsv4.kernels.gpu import experts, tiles
+from dsv4.kernels.ops import Kernels
 from dsv4.kernels.seeded import EXACT, NATIVE, Chunk, Operands, Setting, decoding
 
 MATRICES = [name for name in CASES if "linear" in name]
@@ -46,6 +47,10 @@ def test_matrices_with_an_odd_depth():
 def test_streams_in_prefill(fast, monkeypatch):
     monkeypatch.setattr(tiles, "DECODE_ROWS", 16)
     fast.assert_equals_twin("hc_mix", Setting(replace(SMALL, hidden=544), NATIVE, (Chunk(0, 67),)))
+
+
+def test_streams_wider_than_one_program_are_kept(fast):
+    fast.assert_equals_twin("keep_streams", Setting(replace(SMALL, hidden=544), NATIVE, (Chunk(125, 131), None)))
 
 
 @pytest.mark.parametrize(("rows", "ranks", "count"), [(1, 1, 9), (40, 2, 4), (100, 2, 4)])
@@ -107,3 +112,10 @@ def test_differences_are_found():
 
     assert not after(1e-6, 1000) and not after(0.1, 4, step=1 / 8)
     assert after(1e-4, 1) and after(torch.nan, 1) and after(0.1, 5, step=1 / 8) and after(0.2, 1, step=1 / 8)
+
+
+def test_rotations_on_a_cpu_up_to_a_million_tokens():
+    positions, back = torch.tensor([0, 1, 127, 65_537, (1 << 20) - 1]).int(), torch.tensor([0, 3, 127]).int()
+    frequencies = torch.rand(3, 32, generator=torch.Generator().manual_seed(0)) ** 8
+    found, wanted = (Kernels(ops).rotations(positions, back, frequencies) for ops in (cpu, twin))
+    assert not differences({"table": Output(found)}, {"table": Output(wanted)})

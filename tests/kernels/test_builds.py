@@ -35,8 +35,16 @@ def fitting_builds(target, precision):
     return built
 
 
-@pytest.mark.parametrize("precision", ["native", pytest.param("base", marks=pytest.mark.slow)])
-def test_hopper_uses_wgmma_and_spills_nothing(precision):
+@pytest.mark.parametrize(
+    ("precision", "models"),
+    [
+        ("native", "flash"),
+        pytest.param("native", "pro", marks=pytest.mark.slow),
+        pytest.param("base", "flash pro", marks=pytest.mark.slow),
+    ],
+)
+def test_hopper_uses_wgmma_and_spills_nothing(precision, models, monkeypatch):
+    monkeypatch.setenv("MODELS", models)
     built = fitting_builds("sm_90", precision)
     assert not [each for each in built if each["stack"]]
     assert not [each for each in built if each["kernel"] in MULTIPLYING and "wgmma" not in each["matrix"]]
