@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dsv4.kernels.operands import Batch
 from dsv4.kernels.ops import Kernels
 from dsv4.model.cache import LayerCache
 from dsv4.model.compressor import Compressor, Indexer
@@ -31,13 +32,16 @@ class Attention:
         self.wo_a = weights.matrix({f"{name}.wo_a": grouped}, heads * dim // config.o_groups)
         self.wo_b = weights.matrix({f"{name}.wo_b": hidden}, grouped)
 
+    def store_keys(self, ops: Kernels, x: Tensor, rotation: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """Write the window's rows. Returns the low-rank query, which comes from the same product."""
+        both = ops.linear(x, self.wq_a_kv)
+        return ops.norm_rotate_store(both, self.q_norm, self.kv_norm, rotation, batch, cache.window)
+
     def __call__(
         self, ops: Kernels, x: Tensor, rotations: tuple[Tensor, Tensor], step: Step, cache: LayerCache
     ) -> Tensor:
         config, batch, (rotation, entry_rotation) = self.config, step.batch, rotations
-        low = ops.norm_rotate_store(
-            ops.linear(x, self.wq_a_kv), self.q_norm, self.kv_norm, rotation, batch, cache.window
-        )
+        low = self.store_keys(ops, x, rotation, batch, cache)
         queries, width = ops.linear(low, self.wq_b), config.num_attention_heads * config.head_dim
 
         history = picks = None
@@ -45,7 +49,7 @@ class Attention:
             assert cache.history
             history = cache.history.rows
             projected, own = ops.linear(x, self.w_history, dtype=torch.float32), 2 * self.compressor.ape.shape[1]
-            self.compressor(ops, projected[:, :own], entry_rotation, batch, cache.history)
+            self.compressor(ops, projected[:, :own], entry_rotation, step, cache.history)
             if self.indexer:
                 assert cache.index
                 picks = self.indexer(ops, queries[:, width:], projected[:, own:], rotations, step, cache.index)

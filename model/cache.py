@@ -9,7 +9,7 @@ from itertools import accumulate, repeat
 import torch
 from torch import Tensor
 
-from dsv4.kernels.operands import PAD, CompressorState, OnlineState, OverlapState, Paged, WorkingSet
+from dsv4.kernels.operands import PAD, CompressorState, OnlineState, OverlapState, Paged, StreamState, WorkingSet
 from dsv4.kernels.rows import PAGE_ROWS, RowFormat, RowStore
 from dsv4.model.blocks import Blocks
 from dsv4.model.config import ModelConfig
@@ -32,12 +32,20 @@ class CacheSpec:
     index: RowFormat
     strides: Mapping[str, int]
     working_rows: int = 0  # HiSparse: C4 rows lie on the host, and each sequence has so many a layer on the device
+    drafts: int = 0  # the most that a sequence has in a step
+
+    @property
+    def ring(self) -> int:
+        """Rejected drafts must not take the places of the tokens before them."""
+        return RING + self.drafts
 
     def block_bytes(self, config: ModelConfig) -> dict[str, int]:
         """The size of one block of each leaf, over all layers."""
         kv, index = self.kv.row_bytes, self.index.row_bytes
         layers, c4, c128 = len(config.compress_ratios), *map(config.compress_ratios.count, (4, 128))
         resume = c4 * 4 * 2 * (self.kv.dim + self.index.dim) * 4
+        if self.drafts:
+            layers, resume = layers + 1, resume + 4 * config.hc_mult * config.hidden_size
         per_128 = {SWA: layers * 128 * kv, C4: c4 * 32 * (kv + index), C128: c128 * kv}
         return {leaf: per_128[leaf] * stride // 128 + resume * (leaf == SWA) for leaf, stride in self.strides.items()}
 
@@ -48,7 +56,9 @@ class CacheSpec:
     def slot_bytes(self, config: ModelConfig) -> int:
         """The size of one sequence's running compressor states and working set."""
         c4, c128 = map(config.compress_ratios.count, (4, 128))
-        states = 4 * (c4 * RING * 4 * (self.kv.dim + self.index.dim) + c128 * 3 * self.kv.dim)
+        states = 4 * (c4 * self.ring * 4 * (self.kv.dim + self.index.dim) + c128 * 3 * self.kv.dim)
+        if self.drafts:
+            states += 4 * (self.drafts + 1) * config.hc_mult * config.hidden_size
         return states + c4 * self.working_rows * (self.kv.row_bytes + 4)
 
 
@@ -59,6 +69,7 @@ class Destination:
     rows: Paged
     state: CompressorState
     hadamard: bool = False
+    held: Tensor | None = None  # float32 [rows, 2 * dim]: a C128 compressor's inputs, while their rows are verified
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,12 @@ class LayerCache:
     history: Destination | None = None
     index: Destination | None = None
     working: WorkingSet | None = None
+
+
+@dataclass(frozen=True)
+class DraftCache:
+    layer: LayerCache
+    streams: StreamState
 
 
 class ModelCache:
@@ -80,8 +97,10 @@ class ModelCache:
         slots: int,
         max_len: int,
         device: torch.device,
+        verified_rows: int = 0,
     ) -> None:
         self.spec, self.blocks, self.slots, self.device = spec, blocks, slots, device
+        self._verified_rows = verified_rows
         width = -(-max_len // min(spec.strides.values()))
         self.tables = torch.zeros(len(spec.strides), slots, width, dtype=torch.int32, device=device)
         """Block tables [leaf, slot, index], the leaves in the order of `spec.strides`."""
@@ -92,9 +111,16 @@ class ModelCache:
         self._working_entries: Tensor | None = None
         if spec.working_rows:
             self._add_working_sets([at for at, ratio in enumerate(ratios) if ratio == 4], config.index_topk)
+        self.draft = self._draft_cache(config) if spec.drafts else None
 
-    def begin(self, slot: int) -> None:
-        """Give a slot to a new sequence."""
+    def begin(self, slot: int, resumed_at: int = 0) -> None:
+        """Give a slot to a new sequence, whose table is filled. It may start from a resume point."""
+        if self.draft:
+            streams, last = self.draft.streams, resumed_at - 1
+            streams.recent[slot] = 0
+            if resumed_at:
+                saved = streams.resume.index_select(0, streams.window.table[slot, last // streams.window.stride, None])
+                streams.recent[slot, last % streams.recent.shape[1], None] = saved
         if self._working_entries is not None:
             self._working_entries[:, slot] = PAD
 
@@ -110,7 +136,8 @@ class ModelCache:
             (histories,) = self._stores(count, spec.kv, {leaf: ratio}, remote)
         if ratio == 128:
             states = map(OnlineState, self._floats(count, self.slots, 3, spec.kv.dim))
-            return list(map(LayerCache, windows, map(Destination, histories, states)))
+            held = list(self._floats(count, self._verified_rows, 2 * spec.kv.dim)) if spec.drafts else repeat(None)
+            return list(map(LayerCache, windows, map(Destination, histories, states, repeat(False), held)))
         (keys,) = self._stores(count, spec.index, {C4: ratio})
         # The Hadamard transform only spreads outliers before rounding; it leaves exact scores as they are.
         hadamard = repeat(spec.index.name != "float32")
@@ -143,7 +170,14 @@ class ModelCache:
     def _overlaps(self, dim: int, windows: list[Paged]) -> Iterator[OverlapState]:
         resume = self._floats(len(windows), self.blocks[SWA], 4, 2, dim)
         self.leaves[SWA].add_states(resume)
-        return map(OverlapState, self._floats(len(windows), self.slots, RING, 2, 2 * dim), resume, windows)
+        return map(OverlapState, self._floats(len(windows), self.slots, self.spec.ring, 2, 2 * dim), resume, windows)
+
+    def _draft_cache(self, config: ModelConfig) -> DraftCache:
+        (layer,), shape = self._layers(0, 1), (config.hc_mult, config.hidden_size)
+        resume = self._floats(self.blocks[SWA], *shape)
+        self.leaves[SWA].add_states(resume[None])
+        recent = self._floats(self.slots, self.spec.drafts + 1, *shape)
+        return DraftCache(layer, StreamState(recent, resume, layer.window))
 
     def _add_working_sets(self, layers: list[int], picks: int) -> None:
         def integers(value: int, *shape: int) -> Tensor:

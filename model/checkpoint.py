@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dsv4.model.config import SetupError
-from dsv4.model.source import shard_names
+from dsv4.model.source import hub_errors, shard_names
 
 # `transformers` saves either its own names or a partial translation back. Applied in order.
 RENAMES = (
@@ -54,35 +55,64 @@ class Header:
 
 
 class Checkpoint:
-    """The target model's tensors. Draft blocks (`mtp.*`), of any kind, are left out."""
-
     def __init__(self, folder: Path) -> None:
-        self.headers: dict[str, Header] = {}
-        self._shards = {name: _open(folder / name) for name in shard_names(folder)}
-        if not self._shards:
-            raise SetupError(f"{folder} holds no .safetensors file")
-        for name, header in self._scan():
-            if name in self.headers:
-                raise SetupError(f"tensor {name} is in both {self.headers[name].shard} and {header.shard}")
-            if name.endswith((".weight_scale_2", ".weight_global_scale")):
-                raise SetupError(f"tensor {name} marks an NVFP4 repack; use DeepSeek's own FP8/FP4 checkpoint")
-            self.headers[name] = header
+        self._shards = {name: _open(folder / name) for name in _shards_in(folder)}
+        self.headers = by_name(self._scan())
 
-    def _scan(self) -> Iterator[tuple[str, Header]]:
+    def _scan(self) -> Iterator[Header]:
         for shard, file in self._shards.items():
             for key in file.keys():  # noqa: SIM118 (not a mapping)
-                name = key
-                if not re.fullmatch(r"layers\.\d+\.ffn\.experts\.\d+\.w\d\.(weight|scale)", key):  # nearly all are
-                    for pattern, replacement in RENAMES:
-                        name = re.sub(pattern, replacement, name)
-                if not name.startswith("mtp."):
-                    view = file.get_slice(key)
-                    yield from _unstack(name, Header(view.get_dtype(), tuple(view.get_shape()), shard, key))
+                view = file.get_slice(key)
+                yield Header(view.get_dtype(), tuple(view.get_shape()), shard, key)
 
     def read(self, name: str) -> Tensor:
         header = self.headers[name]
         file = self._shards[header.shard]
         return file.get_tensor(header.key) if header.part is None else file.get_slice(header.key)[header.part]
+
+
+def by_name(stored: Iterable[Header]) -> dict[str, Header]:
+    headers: dict[str, Header] = {}
+    for each in stored:
+        renamed = each.key
+        if not re.fullmatch(r"layers\.\d+\.ffn\.experts\.\d+\.w\d\.(weight|scale)", renamed):  # nearly all are
+            for pattern, replacement in RENAMES:
+                renamed = re.sub(pattern, replacement, renamed)
+        for name, header in _unstack(renamed, each):
+            if name in headers:
+                raise SetupError(f"tensor {name} is in both {headers[name].shard} and {header.shard}")
+            if name.endswith((".weight_scale_2", ".weight_global_scale")):
+                raise SetupError(f"tensor {name} marks an NVFP4 repack; use DeepSeek's own FP8/FP4 checkpoint")
+            headers[name] = header
+    return headers
+
+
+def read_headers(folder: Path) -> Iterator[Header]:
+    """From the start of each shard alone, so the data need not be there."""
+    for shard in _shards_in(folder):
+        try:
+            with (folder / shard).open("rb") as file:
+                table = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100 << 20)))
+            table.pop("__metadata__", None)
+            yield from (Header(entry["dtype"], tuple(entry["shape"]), shard, key) for key, entry in table.items())
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise SetupError(f"cannot read the header of {folder / shard}: {error}") from None
+
+
+def fetch_headers(repo: str) -> Iterator[Header]:
+    """From the Hub, by ranges of bytes."""
+    from huggingface_hub import get_safetensors_metadata
+
+    with hub_errors(repo):
+        shards = get_safetensors_metadata(repo).files_metadata
+    for shard, file in shards.items():
+        yield from (Header(entry.dtype, tuple(entry.shape), shard, key) for key, entry in file.tensors.items())
+
+
+def _shards_in(folder: Path) -> list[str]:
+    if not (names := shard_names(folder)):
+        raise SetupError(f"{folder} holds no .safetensors file")
+    return names
 
 
 def _open(path: Path) -> Any:

@@ -18,7 +18,19 @@ class Compressor:
         self.projections = {f"{name}.wkv": width, f"{name}.wgate": width}
         """The matrices whose product with the layer's input this module is called with."""
 
-    def __call__(self, ops: Kernels, projected: Tensor, rotation: Tensor, batch: Batch, to: Destination) -> None:
+    def __call__(self, ops: Kernels, projected: Tensor, rotation: Tensor, step: Step, to: Destination) -> None:
+        """A C4 state has spare rows, which a rejected draft may fill. A C128 fold cannot be undone, so it waits."""
+        batch = step.batch
+        if to.held is not None and step.unsettled:
+            batch = step.unsettled
+            ops.launch(Tensor.copy_, to.held[: step.held], projected[: step.held])
+        self._store(ops, projected, rotation, batch, to)
+
+    def settle(self, ops: Kernels, rotation: Tensor, batch: Batch, to: Destination) -> None:
+        if to.held is not None:
+            self._store(ops, to.held[: len(batch)], rotation, batch, to)
+
+    def _store(self, ops: Kernels, projected: Tensor, rotation: Tensor, batch: Batch, to: Destination) -> None:
         """The one write of history: every layout, format and kind of step comes through here."""
         raw = projected.unflatten(1, (2, self.ape.shape[1]))
         ops.compress_store(raw, self.ape, self.norm, rotation, batch, to.state, to.rows, to.hadamard)
@@ -41,7 +53,7 @@ class Indexer:
         keys: Destination,
     ) -> Tensor:
         """Store this step's keys, and return each row's best entries."""
-        self.compressor(ops, projected[:, : -self.heads], rotations[1], step.batch, keys)
+        self.compressor(ops, projected[:, : -self.heads], rotations[1], step, keys)
         q = q.unflatten(1, (self.heads, self.dim))
         ops.index_query(q, rotations[0], keys.rows.store.format, keys.hadamard)
         # The model scales the head weights by a positive constant, which cannot change a ranking.

@@ -21,6 +21,7 @@ FIXED = {
     "mlp_bias": False,
     "compress_rates": {name: ratio for name, ratio in LAYER_RATIOS.items() if ratio},
 }
+NO_MTP_HEAD = "speculative_tokens needs an MTP head, and this checkpoint has none (DSpark is not supported); use 0"
 
 
 class SetupError(ValueError):
@@ -67,6 +68,7 @@ class ModelConfig:
     compress_ratios: tuple[int, ...]  # one for each layer, without the draft blocks'
     hash_layers: tuple[int, ...]
     eos_token_ids: tuple[int, ...]
+    has_mtp_head: bool
 
     @classmethod
     def from_folder(cls, folder: Path) -> ModelConfig:
@@ -79,6 +81,7 @@ class ModelConfig:
             derived = _layers(raw) | _rope(raw)
             eos = raw.get("eos_token_id")
             derived["eos_token_ids"] = tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
+            derived["has_mtp_head"] = bool(raw.get("num_nextn_predict_layers", 1)) and not is_dspark(raw)
             values = raw | derived
             config = cls(**{field.name: values[field.name] for field in fields(cls)})
         except KeyError as error:
@@ -107,6 +110,10 @@ class ModelConfig:
         ranks = self.q_lora_rank, self.o_groups * self.o_lora_rank
         return self.hidden_size, self.head_dim, self.index_head_dim, self.moe_intermediate_size, *ranks
 
+    def check_length(self, max_model_len: int | None) -> None:
+        if max_model_len and max_model_len > self.max_position_embeddings:
+            raise SetupError(f"max_model_len {max_model_len} is over the model's {self.max_position_embeddings}")
+
     def own_experts(self, rank: int, dp_size: int) -> range:
         """The routed experts that one rank of a group holds."""
         total = self.n_routed_experts
@@ -114,6 +121,11 @@ class ModelConfig:
             sizes = ", ".join(str(size) for size in range(1, min(total, 64) + 1) if total % size == 0)
             raise SetupError(f"dp_size {dp_size} does not divide {total} experts; use one of {sizes}")
         return range(rank * total // dp_size, (rank + 1) * total // dp_size)
+
+
+def is_dspark(raw: dict[str, Any]) -> bool:
+    """Such a release has a DSpark drafter in place of the MTP head that its config still declares."""
+    return any(key.startswith("dspark_") for key in raw)
 
 
 def read_json(path: Path) -> dict[str, Any]:

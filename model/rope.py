@@ -28,16 +28,10 @@ class Rope:
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         plain = frequencies(config.qk_rope_head_dim, config.rope_theta, None)
         scaled = frequencies(config.qk_rope_head_dim, config.compress_rope_theta, config.yarn)
-        self.frequencies = torch.stack([plain, scaled, scaled, scaled])[:, None].to(device)
-        self.back = torch.tensor([0, 0, 3, 127], dtype=torch.int32, device=device)[:, None]
+        self.frequencies = torch.stack([plain, scaled, scaled, scaled]).to(device)
+        self.back = torch.tensor([0, 0, 3, 127], dtype=torch.int32, device=device)
 
     def __call__(self, ops: Kernels, positions: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
         """By a layer's ratio: the rotation of each row, and of the entry that the row would close."""
-        table = positions.new_empty(4, len(positions), 2 * self.frequencies.shape[2], dtype=torch.float32)
-        ops.launch(_fill, positions, self.back, self.frequencies, table)
+        table = ops.rotations(positions, self.back, self.frequencies)
         return {0: (table[0], table[0]), 4: (table[1], table[2]), 128: (table[1], table[3])}
-
-
-def _fill(positions: Tensor, back: Tensor, frequency: Tensor, table: Tensor) -> None:
-    angles = (positions - back)[..., None] * frequency
-    torch.cat([angles.cos(), angles.sin()], 2, out=table)

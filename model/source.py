@@ -1,14 +1,14 @@
 """From a model's name, a folder or a Hugging Face id or none, to a local folder."""
 
-import atexit
 import re
-import shutil
-import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from dsv4.model.config import ModelConfig, SetupError, read_json
 
+DEMO = Path(__file__).with_name("demo")
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 
@@ -25,19 +25,24 @@ def shard_names(folder: Path) -> list[str]:
 def locate(model: str | None, weights: bool = True) -> Path:
     """The folder of `model`, or of the demo for None. Without `weights`, only its config and tokenizer are sure."""
     if model is None:
-        from dsv4.model.demo import write_demo
-
-        folder = Path(tempfile.mkdtemp(prefix="dsv4-demo-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        write_demo(folder, weights)
-        return folder
+        return DEMO
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder.resolve()
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+    if not is_on_hub(model):
         raise SetupError(f"model {model!r} is neither a folder nor a Hugging Face id such as owner/name")
-    try:
+    with hub_errors(model):
         return _download(model, weights)
+
+
+def is_on_hub(model: str | None) -> bool:
+    return bool(model and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not Path(model).is_dir())
+
+
+@contextmanager
+def hub_errors(model: str) -> Iterator[None]:
+    try:
+        yield
     except SetupError:
         raise
     except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library

@@ -1,8 +1,9 @@
 """What a forward pass is told, and what it needs from its group."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from dsv4.kernels.operands import Batch
@@ -16,6 +17,21 @@ class Step:
     batch: Batch
     counts: tuple[int, ...]  # T on each rank of the group
     longest: int  # no sequence of this rank ends past this
+    unsettled: Batch | None = None
+    """Where rows may yet be rejected: `batch`, but with no end to their sequences, so that no C128 state advances."""
+    held: int = 0  # the first so many rows are those
+
+    def holding(self, rows: int) -> "Step":
+        """This step, with its first `rows` to be verified."""
+        ends = self.batch.end.clone()
+        ends[:rows] = 0
+        return replace(self, unsettled=replace(self.batch, end=ends), held=rows)
+
+
+def settled(held: Batch) -> Batch:
+    """Rows that store nothing, and with which each sequence's state advances to its `end`."""
+    never = torch.full_like(held.end, torch.iinfo(held.end.dtype).max)
+    return replace(held, store_from=never, decode=True)  # one row of each works, so one launch does
 
 
 class Exchange(Protocol):

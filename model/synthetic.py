@@ -1,4 +1,4 @@
-"""Random-weight checkpoints in the published format, for the demo, the tests and the benchmarks.
+"""Random-weight checkpoints in the published format, for the tests and the benchmarks.
 
 With a `quantization_config`, dense weights are FP8 and routed experts FP4, or FP8 where `expert_dtype`
 says so; without one, all are BF16. The order of the draws is fixed: reference values depend on it.
@@ -53,6 +53,25 @@ class Layout:
             else:
                 found[draw.name] = Header("I64" if draw.kind == "table" else draw.kind, draw.shape)
         return found
+
+    def stored(self, draw: Draw, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """The checkpoint's tensors for a parameter whose values are `x`."""
+        scale_name = draw.name.removesuffix("weight") + "scale"
+        if draw.kind == "FP8":
+            blocks = x.view(len(x) // 128, 128, -1, 128)
+            scale = _power_of_two_above(blocks.abs().amax((1, 3), keepdim=True) / 448)
+            yield draw.name, (blocks / scale).view_as(x).to(torch.float8_e4m3fn)
+            yield scale_name, scale[:, 0, :, 0].to(torch.float8_e8m0fnu if self.fp4 else torch.float32).contiguous()
+        elif draw.kind == "FP4":
+            groups = x.view(len(x), -1, 32)
+            scale = _power_of_two_above(groups.abs().amax(-1, keepdim=True) / 6)
+            values = torch.tensor(FP4_VALUES)
+            codes = torch.bucketize((groups / scale).abs(), (values[:-1] + values[1:]) / 2) + 8 * (groups < 0)
+            codes = codes.view_as(x).to(torch.uint8)
+            yield draw.name, (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8)
+            yield scale_name, scale[..., 0].to(torch.float8_e8m0fnu).contiguous()
+        else:
+            yield draw.name, x.bfloat16() if draw.kind == "BF16" else x.contiguous()
 
     def __iter__(self) -> Iterator[Draw]:
         c = self.config
@@ -132,7 +151,7 @@ def _norm(name: str, size: int, mean: float = 1.0) -> Draw:
 
 
 def _power_of_two_above(x: Tensor) -> Tensor:
-    return torch.exp2(torch.ceil(torch.log2(x)))
+    return torch.exp2(torch.ceil(torch.log2(x.clamp_min(2.0**-40))))
 
 
 def _tensors(layout: Layout, rng: np.random.Generator) -> Iterator[tuple[str, Tensor]]:
@@ -144,24 +163,11 @@ def _tensors(layout: Layout, rng: np.random.Generator) -> Iterator[tuple[str, Te
             order = rng.random((draw.shape[0], layout.config["n_routed_experts"])).argsort(axis=1)
             yield draw.name, torch.from_numpy(order[:, : draw.shape[1]].copy())
             continue
-        x, scale_name = normal(draw.shape, draw.std, draw.mean), draw.name.removesuffix("weight") + "scale"
-        if draw.kind == "FP8":
+        x = normal(draw.shape, draw.std, draw.mean)
+        if draw.kind == "FP8":  # uneven blocks, so that reading the wrong block's scale changes the result
             blocks = x.view(len(x) // 128, 128, -1, 128)
-            # Uneven blocks, so that reading the wrong block's scale changes the result.
-            blocks = blocks * torch.exp2(normal((len(blocks), 1, blocks.shape[2], 1), 0.4))
-            scale = _power_of_two_above(blocks.abs().amax((1, 3), keepdim=True) / 448)
-            yield draw.name, (blocks / scale).view_as(x).to(torch.float8_e4m3fn)
-            yield scale_name, scale[:, 0, :, 0].to(torch.float8_e8m0fnu if layout.fp4 else torch.float32).contiguous()
-        elif draw.kind == "FP4":
-            groups = x.view(len(x), -1, 32)
-            scale = _power_of_two_above(groups.abs().amax(-1, keepdim=True) / 6)
-            values = torch.tensor(FP4_VALUES)
-            codes = torch.bucketize((groups / scale).abs(), (values[:-1] + values[1:]) / 2) + 8 * (groups < 0)
-            codes = codes.view_as(x).to(torch.uint8)
-            yield draw.name, (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8)
-            yield scale_name, scale[..., 0].to(torch.float8_e8m0fnu).contiguous()
-        else:
-            yield draw.name, x.bfloat16() if draw.kind == "BF16" else x
+            blocks *= torch.exp2(normal((len(blocks), 1, blocks.shape[2], 1), 0.4))
+        yield from layout.stored(draw, x)
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path, seed: int, shards: int = 2) -> None:

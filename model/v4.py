@@ -6,59 +6,23 @@ The layers only allocate, take views and call `ops`, so a recording of those cal
 import torch
 from torch import Tensor
 
-from dsv4.kernels.operands import Mixer, Residual
+from dsv4.kernels.operands import Batch, Residual
 from dsv4.kernels.ops import Kernels
-from dsv4.model.attention import Attention
-from dsv4.model.cache import LayerCache, ModelCache
+from dsv4.model.cache import ModelCache
 from dsv4.model.config import ModelConfig
-from dsv4.model.moe import MoE
+from dsv4.model.layer import Block, HyperConnection
+from dsv4.model.mtp import MtpHead
 from dsv4.model.rope import Rope
 from dsv4.model.step import Exchange, Step
 from dsv4.model.weights import Weights
 
 
-class HyperConnection:
-    """Mixes the last sublayer's output into the streams, and reads the next one's input from them."""
-
-    def __init__(self, config: ModelConfig, weights: Weights, name: str, norm: str, head: bool = False) -> None:
-        streams = config.hc_mult
-        outputs = streams if head else (2 + streams) * streams
-        fn = weights.vector(f"{name}_fn", outputs, streams * config.hidden_size)
-        base, scale = weights.vector(f"{name}_base", outputs), weights.vector(f"{name}_scale", 1 if head else 3)
-        self.mixer = Mixer(fn, base, scale, config.hc_eps, config.hc_sinkhorn_iters)
-        self.norm = weights.norm(norm, config.hidden_size, config.rms_norm_eps)
-
-    def __call__(self, ops: Kernels, residual: Residual) -> Residual:
-        return ops.hc_mix(residual, self.mixer, self.norm)
-
-
-class Block:
-    def __init__(self, config: ModelConfig, weights: Weights, index: int, exchange: Exchange) -> None:
-        name, self.ratio = f"layers.{index}", config.compress_ratios[index]
-        self.hc_attn = HyperConnection(config, weights, f"{name}.hc_attn", f"{name}.attn_norm")
-        self.attn = Attention(config, weights, f"{name}.attn", self.ratio)
-        self.hc_ffn = HyperConnection(config, weights, f"{name}.hc_ffn", f"{name}.ffn_norm")
-        self.ffn = MoE(config, weights, f"{name}.ffn", index in config.hash_layers, exchange)
-
-    def __call__(
-        self,
-        ops: Kernels,
-        residual: Residual,
-        rotations: tuple[Tensor, Tensor],
-        step: Step,
-        cache: LayerCache,
-        hashed: Tensor | None,
-    ) -> Residual:
-        mix = self.hc_attn(ops, residual)
-        y = self.attn(ops, mix.y, rotations, step, cache)
-        mix = self.hc_ffn(ops, Residual(mix.streams, y, mix.post, mix.comb))
-        return Residual(mix.streams, self.ffn(ops, mix.y, step, hashed), mix.post, mix.comb)
-
-
 class Model:
     """One rank's part of the model. Its weights are empty until `weights.load`."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Kernels, exchange: Exchange) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, ops: Kernels, exchange: Exchange, drafts: bool = False
+    ) -> None:
         self.config, self.ops, self.exchange, self.dtype = config, ops, exchange, weights.dtype
         self.rope = Rope(config, weights.device)
         self.embed = weights.embedding("embed", config.vocab_size, config.hidden_size)
@@ -66,10 +30,15 @@ class Model:
         self.tid2eid = weights.expert_tables(
             tables, config.vocab_size, config.num_experts_per_tok, config.n_routed_experts
         )
-        self.layers = [Block(config, weights, index, exchange) for index in range(len(config.compress_ratios))]
+        self.layers = [
+            Block(config, weights, f"layers.{index}", ratio, index in config.hash_layers, exchange)
+            for index, ratio in enumerate(config.compress_ratios)
+        ]
         self.hc_head = HyperConnection(config, weights, "hc_head", "norm", head=True)
         self.head = weights.matrix({"head": config.vocab_size}, config.hidden_size)
+        self.mtp = MtpHead(config, weights, self.embed, exchange) if drafts else None
         weights.check_all_used()
+        self.layers_run = 0
 
     def __call__(self, step: Step, cache: ModelCache) -> Tensor:
         """Run a step, writing its rows to the cache. Returns the head's input [T, D]."""
@@ -91,7 +60,23 @@ class Model:
             hashed = dict(zip(config.hash_layers, tables, strict=True))
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
             residual = layer(ops, residual, rotations[layer.ratio], step, layer_cache, hashed.get(index))
-        return self.hc_head(ops, residual).y
+            self.layers_run += 1
+        out = self.hc_head(ops, residual)
+        if self.mtp and cache.draft:
+            self.mtp.extend(ops, out.streams, rotations[0][0], step, cache.draft)
+        return out.y
+
+    def draft(self, step: Step, cache: ModelCache) -> Tensor:
+        """The head's input for the MTP head's guess at the token after each row's."""
+        assert self.mtp and cache.draft
+        return self.mtp(self.ops, self.rope(self.ops, step.batch.position)[0], step, cache.draft)
+
+    def settle(self, batch: Batch, cache: ModelCache) -> None:
+        """Advance the C128 states over the rows that the last step held, now `settled`."""
+        rotation = batch.end.new_empty(len(batch), self.config.qk_rope_head_dim, dtype=torch.float32)  # never read
+        for layer, own in zip(self.layers, cache.layers, strict=True):
+            if layer.attn.compressor and own.history:
+                layer.attn.compressor.settle(self.ops, rotation, batch, own.history)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.linear(hidden, self.head, dtype=torch.float32)

@@ -37,7 +37,7 @@ class Weights:
         self.native = precision == "native"
         self.dtype = activation_dtype(device, precision)
         self.nbytes = 0
-        self._unused = set(headers)
+        self._unused = {name for name in headers if not name.startswith("mtp.")}  # a drafter is optional
         self._fills: list[tuple[int, Callable[[Reader], None]]] = []
 
     def vector(self, name: str, *shape: int) -> Tensor:

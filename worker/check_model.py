@@ -33,6 +33,7 @@ STEPS = ({0: 1}, {0: 1, 1: 1, 2: 1}, {1: 1}, {3: 7}, {0: 1, 1: 1, 2: 1, 3: 1}, {
 SETTINGS: dict[str, dict[str, Any]] = {
     "parity_host": {"host_cache_mb": 32},
     "parity_hisparse": {"host_cache_mb": 32, "hisparse": True},
+    "parity_drafts": {"speculative_tokens": 3, "speculation": "fixed"},
 }
 
 
@@ -147,6 +148,7 @@ MODEL_CHECKS: dict[Name, Callable[[Engine], Result]] = {
     Name("parity_cached", "float32"): partial(_generation, True),
     Name("parity_host", "float32"): partial(_generation, True),
     Name("parity_hisparse", "float32"): partial(_generation, True),
+    Name("parity_drafts", "float32"): partial(_generation, True),
     Name("parity_prompt", "float32"): _exact_prompt,
     Name("parity_prompt", "native"): _native_prompt,
 }

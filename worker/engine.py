@@ -1,27 +1,29 @@
 """One rank's engine. A step is: schedule, agree with the group, launch, finish."""
 
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import torch
 
 from dsv4.kernels.ops import Kernels
-from dsv4.model.cache import CacheSpec, ModelCache
+from dsv4.model.cache import ModelCache
 from dsv4.model.checkpoint import Checkpoint
 from dsv4.model.config import ModelConfig, SetupError
 from dsv4.model.v4 import Model
 from dsv4.model.weights import Weights
 from dsv4.worker import memory
 from dsv4.worker.cache import PrefixCache
-from dsv4.worker.graphs import Graphs
+from dsv4.worker.depth import Depth, Tally
 from dsv4.worker.group import Solo
 from dsv4.worker.guide import Guide, Guides
 from dsv4.worker.messages import Load, Logprob, Output, Request, RequestError
 from dsv4.worker.mover import Mover
 from dsv4.worker.pace import Pace, RankState
 from dsv4.worker.runner import Launched, Runner
-from dsv4.worker.sampler import FAILED
-from dsv4.worker.scheduler import Scheduler
+from dsv4.worker.sampler import FAILED, REJECTED
+from dsv4.worker.scheduler import Plan, Scheduler
 from dsv4.worker.sequence import Sequence
 from dsv4.worker.settings import EngineSettings
 
@@ -31,17 +33,6 @@ def pick_device(settings: EngineSettings) -> torch.device:
         raise SetupError("device is cuda, but torch finds no GPU")
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-
-
-def check_setup(folder: Path, settings: EngineSettings, dp_size: int) -> None:
-    """Raise the SetupError that a worker would, as far as the config and the tensors' headers can tell."""
-    config, meta, group = ModelConfig.from_folder(folder), torch.device("meta"), Solo()
-    group.size = dp_size
-    Model(config, Weights(Checkpoint(folder).headers, meta, settings.precision), Kernels.for_device(meta), group)
-    spec, on_gpu = memory.cache_spec(config, settings), settings.device == "cuda"
-    megabytes = settings.cache_mb or (1 << 20 if on_gpu else memory.CPU_CACHE_MB)  # a GPU's is known only on it
-    limits, host = memory.Limits.of(settings, on_gpu), settings.host_cache_mb * memory.MB
-    memory.plan_cache(config, spec, limits, megabytes * memory.MB, settings.max_model_len, host)
 
 
 class Engine:
@@ -57,18 +48,18 @@ class Engine:
 
         checkpoint = Checkpoint(folder)
         weights = Weights(checkpoint.headers, self.device, settings.precision)
-        model = Model(config, weights, ops or Kernels.for_device(self.device, config.widths), self.group)
+        ops = ops or Kernels.for_device(self.device, config.widths)
+        model = Model(config, weights, ops, self.group, drafts=settings.speculative_tokens > 0)
         weights.load(checkpoint.read, f"Loading rank {self.group.rank} of {self.group.size}")
         self.group.connect(self.device)
 
-        budget, host = self._cache_budget(settings, model, spec), settings.host_cache_mb * memory.MB
+        budget, host = self._cache_budget(settings), settings.host_cache_mb * memory.MB
         plan = memory.plan_cache(config, spec, self.limits, budget, settings.max_model_len, host)
         self.max_model_len = plan.max_model_len
-        cache = ModelCache(config, spec, plan.capacity.blocks, self.limits.sequences, plan.max_model_len, self.device)
-        self.mover = Mover(cache, plan.capacity.host_blocks)
-        graphs = Graphs(model, cache, self.limits.buckets, plan.max_model_len) if settings.graphs else None
-        self.guides = Guides(folder, config)
-        self.runner = Runner(model, cache, graphs, self.guides)
+        slots, verified = self.limits.sequences, self.limits.verified_rows
+        cache = ModelCache(config, spec, plan.capacity.blocks, slots, plan.max_model_len, self.device, verified)
+        self.mover, self.guides = Mover(cache, plan.capacity.host_blocks), Guides(folder, config)
+        self.runner = Runner(model, cache, self.guides, self.limits, plan.max_model_len if settings.graphs else None)
         if warm_rows := model.ops.backend.WARM_ROWS:  # the largest step too, so that too little memory shows now
             for rows in sorted(
                 {min(rows, self.limits.batch_tokens) for rows in (*warm_rows, self.limits.batch_tokens)}
@@ -80,8 +71,11 @@ class Engine:
         self.group_idle = True
         """No rank had a request at the last step."""
         self._pace = Pace(self.limits.stream_prefill_tokens, settings.prefill_delay_steps * (self.group.size > 1))
+        self._depth = Depth(settings.speculative_tokens, verified, settings.speculation == "adaptive")
+        self._tally = Tally(settings.speculative_tokens)
         self._overlap = on_gpu if settings.overlap is None else settings.overlap
         self._in_flight: Launched | None = None
+        self._generated_tokens = self._busiest_tokens = 0
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
         """Queue a request, or raise RequestError. Its guide may have been made beforehand, on another thread."""
@@ -93,34 +87,57 @@ class Engine:
         self._move()
 
     def step(self) -> list[Output]:
-        """With overlap, the outputs are the previous step's: this one runs on while the caller handles them."""
-        if self.cache.arriving and self.mover.has_fetched():
-            self.cache.land()
-        plan = self.scheduler.schedule(self._pace.prefill_tokens)
-        self._move()
-        state = sum(plan.counts), len(plan.counts), plan.decodes, self.scheduler.wants_prefill(plan)
-        ranks = [RankState(*values) for values in self.group.agree([*state, bool(self.scheduler.sequences)])]
-        self.group_idle = not any(rank.busy for rank in ranks)
-        self._pace.update(ranks)
+        """With overlap, the outputs are the previous step's: this one runs on while the caller handles them.
 
+        Drafts start from known tokens, and how many stand decides the next plan, so their steps do not overlap.
+        """
         outputs: list[Output] = []
 
         def finish() -> None:
             launched, self._in_flight = self._in_flight, None
             outputs.extend(self._finish(launched) if launched else ())
 
-        if launches := any(group_rows := tuple(rank.rows for rank in ranks)):
-            decode = all(rank.rows == rank.sequences for rank in ranks)
-            self._in_flight = self.runner.launch(plan, group_rows, decode, meanwhile=finish)
-        if not (launches and self._overlap):
+        if self._depth.drafts:
+            finish()
+        if self.cache.arriving and self.mover.has_fetched():
+            self.cache.land()
+        plan = self.scheduler.schedule(self._pace.prefill_tokens, self._depth.drafts, self.limits.verified_rows)
+        self._move()
+        ranks = self._agree(plan)
+        if launches := any(rank.rows for rank in ranks):
+            self._busiest_tokens += max(rank.rows for rank in ranks)
+            self._in_flight = self.runner.launch(plan, ranks, meanwhile=finish)
+        if not (launches and self._overlap) or any(rank.drafts for rank in ranks):
             finish()
         self.scheduler.commit(plan)
         self._move()
         return outputs
 
     def load(self) -> Load:
-        runner = self.runner
-        return self.scheduler.load()._replace(replayed_steps=runner.replayed_steps, eager_steps=runner.eager_steps)
+        return self.scheduler.load()._replace(
+            replayed_steps=self.runner.replayed_steps,
+            eager_steps=self.runner.eager_steps,
+            generated_tokens=self._generated_tokens,
+            busiest_tokens=self._busiest_tokens,
+            drafted=tuple(self._tally.drafted),
+            accepted=tuple(self._tally.accepted),
+            pools=self.cache.tiers.use(),
+        )
+
+    def progress(self) -> int:
+        """A count that rises within a step too, so that a long step does not look like a stuck one."""
+        return self.runner.model.layers_run
+
+    def _agree(self, plan: Plan) -> list[RankState]:
+        scheduler, drafts = self.scheduler, plan.drafts
+        rows = sum(plan.counts), len(plan.counts), plan.decodes
+        work = *rows, scheduler.wants_prefill(plan), bool(scheduler.sequences)
+        drafting = max(drafts, default=0), len(drafts) - drafts.count(0), sum(drafts)
+        ranks = [RankState(*values) for values in self.group.agree([*work, *drafting, *self._tally.next_step(drafts)])]
+        self.group_idle = not any(rank.busy for rank in ranks)
+        self._pace.update(ranks)
+        self._depth.update(ranks)
+        return ranks
 
     def _move(self) -> None:
         self.mover.run(self.cache.tiers.take_moves())
@@ -134,9 +151,15 @@ class Engine:
         if step.tokens is None:
             return
         logprobs = step.scores.read() if step.scores else [None] * len(step.sampled)
-        for sequence, token, logprob in zip(step.sampled, step.tokens.tolist(), logprobs, strict=True):
+        rows = zip(step.sampled, step.tokens.tolist(), logprobs, strict=True)
+        for sequence, own in groupby(rows, itemgetter(0)):
             if live.get(sequence.request.id) is sequence:
-                output = self._accept(sequence, token, logprob)
+                output = self._accept(*next(own))
+                for depth, (_, token, logprob) in enumerate(own):
+                    if output.finish or not self._tally.count(depth, token != REJECTED):
+                        break
+                    sequence.take_draft()
+                    output = output.followed_by(self._accept(sequence, token, logprob))
                 if output.finish:
                     self.scheduler.remove(output.id)
                 yield output
@@ -156,13 +179,12 @@ class Engine:
             finish = sequence.append(token, self.config.eos_token_ids)
         except RequestError as refusal:
             return Output(request.id, finish="refused", error=str(refusal))
+        self._generated_tokens += 1
         return Output(request.id, [token], logprobs, finish=finish, reuse=reuse)
 
-    def _cache_budget(self, settings: EngineSettings, model: Model, spec: CacheSpec) -> int:
+    def _cache_budget(self, settings: EngineSettings) -> int:
         if settings.cache_mb or self.device.type != "cuda":
             return (settings.cache_mb or memory.CPU_CACHE_MB) * memory.MB
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        scratch = memory.scratch_bytes(self.config, self.limits, self.group.size, model.dtype.itemsize)
-        scratch += memory.host_scratch_bytes(self.config, spec, self.limits, settings.host_cache_mb)
-        return int(free - (1 - settings.gpu_memory_fraction) * total) - scratch
+        return memory.gpu_cache_bytes(self.config, settings, self.group.size, free, total)

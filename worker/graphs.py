@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -19,11 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from dsv4.kernels.operands import PAD, Batch
 from dsv4.kernels.ops import Kernels
 from dsv4.model.cache import ModelCache
-from dsv4.model.step import Step
+from dsv4.model.step import Step, settled
 from dsv4.model.v4 import Model
 
-Outputs = tuple[Tensor, Tensor]
-"""The head's input, and the logits."""
+Outputs = tuple[Tensor, ...]
+"""Of a forward pass: the head's input, and the logits."""
 Recording = tuple[Callable[[], None], Outputs]
 
 PAD_ROW = (PAD, PAD, 0, 0, 0, 0, 0)
@@ -97,10 +98,15 @@ class Graphs:
         cuda = cache.device.type == "cuda"
         record = partial(record_cuda, torch.cuda.graph_pool_handle()) if cuda else partial(record_ops, model.ops, {})
         self._inputs = {bucket: pad_rows(bucket, cache.device) for bucket in buckets}
+        # A CUDA graph keeps addresses and not tensors, so the steps must live as long as it does.
+        size = model.exchange.size
+        self._steps = {bucket: self.step_of(rows, (bucket,) * size, max_len) for bucket, rows in self._inputs.items()}
         self._recordings = {}
         for bucket in reversed(buckets):  # the largest first, so that the others fit in its memory
-            step = as_step(self._inputs[bucket], (bucket,) * model.exchange.size, max_len, decode=True)
-            self._recordings[bucket] = record(partial(self.forward, model, step, cache))
+            self._recordings[bucket] = record(partial(self.forward, model, self._steps[bucket], cache))
+
+    def step_of(self, rows: Tensor, counts: tuple[int, ...], longest: int) -> Step:
+        return as_step(rows, counts, longest, decode=True)
 
     def forward(self, model: Model, step: Step, cache: ModelCache) -> Outputs:
         hidden = model(step, cache)
@@ -109,8 +115,36 @@ class Graphs:
     def replay(self, rows: Tensor, most_rows: int) -> Outputs:
         """Run `rows`, given the most that any rank has. The outputs hold until the next replay."""
         bucket, used = self.buckets[bisect_left(self.buckets, most_rows)], rows.shape[1]
-        self._inputs[bucket][:, :used] = rows
-        self._inputs[bucket][:, used:] = self._pad
-        replay, (hidden, logits) = self._recordings[bucket]
+        inputs, (replay, outputs) = self._inputs[bucket], self._recordings[bucket]
+        if used == bucket:
+            inputs.copy_(rows)
+        else:
+            inputs[:, :used], inputs[:, used:] = rows, self._pad
+            outputs = tuple(output[:used] for output in outputs)
         replay()
-        return hidden[:used], logits[:used]
+        return outputs
+
+
+class VerifyGraphs(Graphs):
+    """Steps in which each sequence has a row for its last token, and one for each of its drafts."""
+
+    def step_of(self, rows: Tensor, counts: tuple[int, ...], longest: int) -> Step:
+        return as_step(rows, counts, longest, decode=False).holding(rows.shape[1])
+
+
+class SettleGraphs(Graphs):
+    """The rows that a step has verified, again, with each sequence's true end. A rank replays these alone."""
+
+    def step_of(self, rows: Tensor, counts: tuple[int, ...], longest: int) -> Step:
+        step = as_step(rows, counts, longest, decode=False)
+        return replace(step, batch=settled(step.batch))
+
+    def forward(self, model: Model, step: Step, cache: ModelCache) -> Outputs:
+        model.settle(step.batch, cache)
+        return ()
+
+
+class DraftGraphs(Graphs):
+    def forward(self, model: Model, step: Step, cache: ModelCache) -> Outputs:
+        hidden = model.draft(step, cache)
+        return hidden, model.logits(hidden)

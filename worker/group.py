@@ -20,12 +20,17 @@ NAP_SECONDS = 1.0
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_to_all = dist.all_to_all_single
 
 
 class Solo:
     """A group of one, and the interface of any group."""
 
     rank, size = 0, 1
+    waiting = False
+    """It is in a collective, so if nothing moves, another rank is the likely cause."""
+    asleep = False
+    """It has nothing to do, and will not step until it is woken."""
 
     def __init__(self) -> None:
         self._bell = threading.Event()
@@ -47,7 +52,9 @@ class Solo:
         """Block until some rank may have work. All ranks call this together."""
         self._bell.clear()
         if not has_work():
+            self.asleep = True
             self._bell.wait()
+            self.asleep = False
 
     def wake(self) -> None:
         """Call from any thread, after making `has_work` true."""
@@ -73,22 +80,23 @@ class Group(Solo):
             while True:
                 self._socket.recv(1)
         everyone = torch.empty(self.size * len(values), dtype=torch.int64)
-        _all_gather(everyone, torch.tensor(values, dtype=torch.int64))
+        self._collective(_all_gather, everyone, torch.tensor(values, dtype=torch.int64))
         return everyone.view(self.size, -1).tolist()
 
     def gather(self, rows: Tensor, counts: tuple[int, ...], out: Tensor) -> None:
         if len(set(counts)) == 1:
-            _all_gather(out, rows, group=self._rows)
+            self._collective(_all_gather, out, rows, group=self._rows)
         else:  # all-gather needs equal sizes; all-to-all moves the true ones
             copies = torch.cat([rows] * self.size)
-            dist.all_to_all_single(out, copies, list(counts), [len(rows)] * self.size, group=self._rows)
+            self._collective(_all_to_all, out, copies, list(counts), [len(rows)] * self.size, group=self._rows)
 
     def scatter_sum(self, rows: Tensor, counts: tuple[int, ...], out: Tensor) -> None:
         if len(set(counts)) == 1:
-            _reduce_scatter(out, rows, group=self._rows)
+            self._collective(_reduce_scatter, out, rows, group=self._rows)
         else:
             parts = out.new_empty(self.size, *out.shape)
-            dist.all_to_all_single(parts.flatten(0, 1), rows, [len(out)] * self.size, list(counts), group=self._rows)
+            sizes = [len(out)] * self.size, list(counts)
+            self._collective(_all_to_all, parts.flatten(0, 1), rows, *sizes, group=self._rows)
             torch.sum(parts, 0, out=out)
 
     def connect(self, device: torch.device) -> None:
@@ -110,3 +118,8 @@ class Group(Solo):
         for address in self._addresses:
             with suppress(OSError):
                 self._socket.sendto(b"!", address)
+
+    def _collective(self, function: Callable[..., object], *args: object, **options: object) -> None:
+        self.waiting = True
+        function(*args, **options)
+        self.waiting = False

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +31,12 @@ class Guide:
     @property
     def enforcing(self) -> bool:
         return self.matcher is not None and self.end is None
+
+    def fork(self) -> Guide:
+        """A copy, to look ahead with. llguidance's own rollback can leave a later token's mask in its cache."""
+        other = copy(self)
+        other.matcher = self.matcher.deep_copy() if self.matcher else None
+        return other
 
     def accept(self, token: int) -> None:
         """Raises RequestError if the grammar has outgrown llguidance's limits."""
@@ -60,12 +68,42 @@ class Guides:
 
     def make(self, request: Request) -> Guide | None:
         """Any thread may call this. It is slow for a new grammar."""
-        if request.grammar:
-            return Guide(request, self.grammars.matcher(request.grammar))
-        return None if request.reasoning_budget is None else Guide(request, None)
+        if not request.grammar and request.reasoning_budget is None:
+            return None
+        guide = Guide(request, self.grammars.matcher(request.grammar) if request.grammar else None)
+        for token in request.generated:
+            guide.accept(token)
+        return guide
 
     def masks(self, guides: Sequence[Guide | None]) -> Masks | None:
-        active = {row: guide for row, guide in enumerate(guides) if guide and (guide.matcher or guide.left == 0)}
+        return self._masks({row: guide for row, guide in enumerate(guides) if guide})
+
+    def masks_along(self, guides: Mapping[int, Guide], drafts: Mapping[int, int]) -> Masks | None:
+        """`guides` are by their sequences' first rows, and `drafts` by their own.
+
+        The rows from a draft that is not allowed get no mask, since they will be rejected.
+        """
+        parts, ahead = [], False
+        while guides:
+            masks = self._masks(guides)
+            allowed = dict(zip(masks[0].tolist(), masks[1], strict=True)) if masks else {}
+            parts += [masks] if masks else []
+            following = {}
+            for row, guide in guides.items():
+                token = drafts.get(row + 1)
+                if token is None or (guide.enforcing and token in self._config.eos_token_ids):
+                    continue
+                if row not in allowed or allowed[row][token // 32] >> token % 32 & 1:
+                    with suppress(RequestError):  # if the draft stands, the request's own guide will say so
+                        (guide := guide if ahead else guide.fork()).accept(token)
+                        following[row + 1] = guide
+            guides, ahead = following, True
+        if not parts:
+            return None
+        return np.concatenate([rows for rows, _ in parts]), np.vstack([words for _, words in parts])
+
+    def _masks(self, guides: Mapping[int, Guide]) -> Masks | None:
+        active = {row: guide for row, guide in guides.items() if guide.matcher or guide.left == 0}
         if not active:
             return None
         matchers = [
@@ -82,4 +120,4 @@ class Guides:
             elif guide.end is not None:  # an answer is still owed
                 for token in self._config.eos_token_ids:
                     mask[token // 32] &= ~np.uint32(1 << token % 32)
-        return np.array(list(active)), masks.view(np.int32)
+        return np.array(list(active)), masks.view(np.int32)[:, : -(-self._config.vocab_size // 32)]

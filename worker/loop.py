@@ -30,12 +30,20 @@ class EngineLoop:
         self._inbox: deque[Command | _Compiled] = deque()
         self._compiler = ThreadPoolExecutor(2, "grammars")
         self._compiling: dict[str, Future[Guide | None]] = {}
+        self._steps = 0
         threading.Thread(target=self._run, args=(threads,), name="engine", daemon=True).start()
 
     def submit(self, commands: Iterable[Command | _Compiled]) -> None:
         """Any thread may call this."""
         self._inbox.extend(commands)
         self._engine.group.wake()
+
+    def progress(self) -> int | None:
+        """A count that rises as long as the engine is well, or None while it need not. Any thread may call this.
+
+        Until its first step is over, a rank may be waiting for others that are still loading.
+        """
+        return self._steps + self._engine.progress() if self._steps and not self._engine.group.asleep else None
 
     def _run(self, threads: int) -> None:
         engine = self._engine
@@ -48,6 +56,7 @@ class EngineLoop:
                 taken, outputs = self._take_commands()
                 outputs += engine.step()
                 self._report(Report(taken, outputs, engine.cache.tiers.take_changes(), engine.load()))
+                self._steps += 1
                 if engine.group_idle:
                     engine.group.sleep(lambda: bool(self._inbox))
         except Exception as error:

@@ -31,19 +31,34 @@ class Limits:
     sequences: int
     batch_tokens: int
     stream_prefill_tokens: int
+    drafts: int = 0
 
     @classmethod
     def of(cls, settings: EngineSettings, on_gpu: bool) -> "Limits":
         given = settings.max_num_seqs, settings.max_batch_tokens, settings.stream_prefill_tokens
         defaults = (256, 4096, 2048) if on_gpu else (32, 256, 256)
-        return cls(*(value or default for value, default in zip(given, defaults, strict=True)))
+        sequences, batch, prefill = (value or default for value, default in zip(given, defaults, strict=True))
+        return cls(sequences, batch, prefill, settings.speculative_tokens)
 
     @property
     def buckets(self) -> list[int]:
         """The row counts for which decode is recorded."""
-        most = min(self.sequences, self.batch_tokens)
-        sizes = {size << shift for size in (1, 24) for shift in range(most.bit_length())}
-        return sorted({size for size in sizes if size < most} | {most})
+        return _buckets(min(self.sequences, self.batch_tokens))
+
+    @property
+    def verified_rows(self) -> int:
+        """The most rows of sequences with drafts in a step. Each has logits, so a full batch gets one draft each."""
+        most = min(self.batch_tokens, self.sequences * (self.drafts + 1), max(2 * self.sequences, 64))
+        return most if self.drafts else 0
+
+    @property
+    def verify_buckets(self) -> list[int]:
+        return _buckets(self.verified_rows) if self.drafts else []
+
+
+def _buckets(most: int) -> list[int]:
+    sizes = {size << shift for size in (1, 24) for shift in range(most.bit_length())}
+    return sorted({size for size in sizes if size < most} | {most})
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,12 @@ class CachePlan:
     geometry: Geometry
     capacity: Capacity
     max_model_len: int
+
+    @property
+    def tokens(self) -> int:
+        """How many have room for their history at once."""
+        leaves = self.geometry.solid or self.geometry.leaves
+        return min(self.capacity.blocks[leaf.name] * leaf.stride for leaf in leaves)
 
 
 def cache_spec(config: ModelConfig, settings: EngineSettings) -> CacheSpec:
@@ -75,7 +96,7 @@ def cache_spec(config: ModelConfig, settings: EngineSettings) -> CacheSpec:
         raise SetupError("hisparse is on, but this model has no C4 layer")
     if 0 < working_rows < config.index_topk:
         raise SetupError(f"hisparse_rows is {working_rows}; it must be at least index_topk, {config.index_topk}")
-    return CacheSpec(settings.kv_layout == "unified", kv, index, strides, working_rows)
+    return CacheSpec(settings.kv_layout == "unified", kv, index, strides, working_rows, settings.speculative_tokens)
 
 
 def geometry(config: ModelConfig, spec: CacheSpec) -> Geometry:
@@ -90,8 +111,7 @@ def plan_cache(
     config: ModelConfig, spec: CacheSpec, limits: Limits, budget: int, max_model_len: int | None, host_budget: int = 0
 ) -> CachePlan:
     """Split `budget` bytes among the running states, the running windows, and what history and resume points share."""
-    if max_model_len and max_model_len > config.max_position_embeddings:
-        raise SetupError(f"max_model_len {max_model_len} is over the model's {config.max_position_embeddings}")
+    config.check_length(max_model_len)
     shape, sizes = geometry(config, spec), spec.block_bytes(config)
     window, least_units = shape.gapped[0], math.ceil((max_model_len or 1) / shape.unit)
     need = f"max_model_len {max_model_len}" if max_model_len else "the shortest request"
@@ -125,6 +145,17 @@ def plan_cache(
     return CachePlan(shape, capacity, max_model_len or min(units * shape.unit, config.max_position_embeddings))
 
 
+def gpu_scratch_bytes(config: ModelConfig, settings: EngineSettings, dp_size: int) -> int:
+    limits, activation_bytes = Limits.of(settings, on_gpu=True), 2 if settings.precision == "native" else 4
+    staging = host_scratch_bytes(config, cache_spec(config, settings), limits, settings.host_cache_mb)
+    return scratch_bytes(config, limits, dp_size, activation_bytes) + staging
+
+
+def gpu_cache_bytes(config: ModelConfig, settings: EngineSettings, dp_size: int, free: int, total: int) -> int:
+    """What is left for the cache, where `free` of a GPU's `total` bytes remain once the weights are loaded."""
+    return int(free - (1 - settings.gpu_memory_fraction) * total) - gpu_scratch_bytes(config, settings, dp_size)
+
+
 def host_scratch_bytes(config: ModelConfig, spec: CacheSpec, limits: Limits, host_budget: int) -> int:
     """The device memory that rows pass through on their way to and from the host."""
     if spec.working_rows:
@@ -141,8 +172,12 @@ def scratch_bytes(config: ModelConfig, limits: Limits, dp_size: int, activation_
     experts = dp_size * (3 * hidden * activation_bytes + c.num_experts_per_tok * per_choice)
     per_row = 4 * (c.hc_mult + 2) * hidden * activation_bytes + attention + experts
     logits = 4 * c.vocab_size
-    sampling = 14 * logits * max(limits.sequences, SCORING_ROWS // 4)
+    sampling = 14 * logits * max(limits.sequences + limits.verified_rows, SCORING_ROWS // 4)
     graphs = limits.buckets[-1] * per_row + sum(limits.buckets) * logits + SCORE_BYTES
+    if limits.drafts:
+        per_row += 3 * (c.hc_mult + 1) * hidden * activation_bytes  # the MTP head's copies of the streams
+        held = 8 * c.head_dim * c.compress_ratios.count(128)
+        graphs += graphs + limits.verified_rows * (per_row + held) + sum(limits.verify_buckets) * logits
     split_attention = 512 * c.num_attention_heads * (4 * c.head_dim + 8)
     tables = 3 * limits.sequences * c.max_position_embeddings // 128 * 4
     return limits.batch_tokens * per_row + SCORE_BYTES + WORKSPACE_BYTES + sampling + graphs + split_attention + tables

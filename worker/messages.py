@@ -55,6 +55,10 @@ class Request(NamedTuple):
     once_cached: int = 0  # some worker has had this many of the prompt's tokens
     passed_up: int = 0  # another worker has this many more of them than this one
 
+    # What a lost worker had delivered:
+    generated: Sequence[int] = ()
+    scored: int = 0  # prompt log-probabilities
+
     def check(self, vocab_size: int, max_model_len: int) -> None:
         if not self.prompt:
             raise RequestError("the prompt is empty", "prompt")
@@ -124,6 +128,19 @@ class Output(NamedTuple):
     error: str | None = None
     reuse: Reuse | None = None  # with the first token
 
+    def followed_by(self, later: "Output") -> "Output":
+        tokens, logprobs = [*self.tokens, *later.tokens], [*self.logprobs, *later.logprobs]
+        return Output(self.id, tokens, logprobs, (), later.finish, later.error, self.reuse)
+
+
+class PoolUse(NamedTuple):
+    """Shares of one leaf's blocks in one tier."""
+
+    leaf: str
+    tier: str
+    running: float
+    filled: float  # those, and the ones kept for later requests
+
 
 class Load(NamedTuple):
     running: int = 0
@@ -135,6 +152,11 @@ class Load(NamedTuple):
     preemptions: int = 0
     replayed_steps: int = 0
     eager_steps: int = 0
+    generated_tokens: int = 0
+    busiest_tokens: int = 0  # each step's most rows on any rank of the group, summed
+    drafted: Sequence[int] = ()  # by position among a step's drafts
+    accepted: Sequence[int] = ()
+    pools: Sequence[PoolUse] = ()
 
 
 class Report(NamedTuple):

@@ -10,6 +10,17 @@ class RankState(NamedTuple):
     decodes: int
     wants_prefill: int
     busy: int  # it has requests
+    drafts: int = 0  # of each decode, at most
+    drafting: int = 0  # decodes that have some
+    draft_rows: int = 0
+    # Of the last step:
+    accepted: int = 0
+    rejections: int = 0  # sequences that had a draft rejected
+    microseconds: int = 0
+
+    @property
+    def prefills(self) -> bool:
+        return self.rows > self.decodes + self.draft_rows
 
 
 class Pace:
@@ -28,6 +39,6 @@ class Pace:
             self.prefill_tokens = None
             return
         # Once begun, prefill goes on while any is left. An idle rank means light load: no partner is near.
-        begun = wanting and any(rank.rows > rank.decodes for rank in ranks)
+        begun = wanting and any(rank.prefills for rank in ranks)
         ready = begun or wanting == len(ranks) or self._waited >= self._delay or not all(rank.busy for rank in ranks)
         self.prefill_tokens = self._cap if ready else 0

@@ -1,6 +1,7 @@
 """Presence, frequency and repetition penalties, from counts that stay on the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,13 @@ from dsv4.worker.messages import Request
 from dsv4.worker.transfer import to_device
 
 NEUTRAL = (0, 0, 1)
+
+
+class Drafts(NamedTuple):
+    """For each row of logits: the token that it was computed from, and which of its sequence's drafts that is."""
+
+    ids: Tensor
+    depths: np.ndarray  # 0 for a token that is sure; a sequence's rows are adjacent and in order
 
 
 class Penalties:
@@ -25,19 +33,26 @@ class Penalties:
             marks[np.asarray(request.prompt)] |= 1
             self._marks[slot] = to_device(marks, self._device)
 
-    def apply(self, logits: Tensor, slots: np.ndarray) -> Tensor:
+    def apply(self, logits: Tensor, slots: np.ndarray, drafts: Drafts | None = None) -> Tensor:
         if not len(rows := self._rows(slots)):
             return logits
         at, own = to_device(np.stack([rows, slots[rows]]), self._device)
         presence, frequency, repetition = to_device(self._settings[slots[rows]], self._device)[:, :, None].unbind(1)
         scores, marks = logits[at], self._marks[own]
+        if drafts:  # a row also counts the drafts that lead up to it
+            back = np.arange(drafts.depths[rows].max())
+            leading = to_device(back < drafts.depths[rows, None], self._device)
+            marks.scatter_add_(1, drafts.ids[to_device(rows[:, None] - back, self._device)].long(), 2 * leading.int())
         scores = torch.where(marks > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
         return logits.index_copy(0, at, scores - frequency * (marks >> 1) - presence * (marks > 1))
 
-    def count(self, tokens: Tensor, slots: np.ndarray) -> None:
+    def count(self, tokens: Tensor | np.ndarray, slots: np.ndarray) -> None:
+        """A negative token stands for none."""
         if len(rows := self._rows(slots)):
             at, own = to_device(np.stack([rows, slots[rows]]), self._device)
-            self._marks[own, tokens[at]] += 2
+            taken = (tokens if isinstance(tokens, Tensor) else to_device(tokens, self._device))[at]
+            places = own * self._marks.shape[1] + taken.clamp_min(0)
+            self._marks.view(-1).index_add_(0, places, 2 * (taken >= 0).int())
 
     def _rows(self, slots: np.ndarray) -> np.ndarray:
         return np.flatnonzero((self._settings[slots] != NEUTRAL).any(1))

@@ -1,36 +1,48 @@
-"""Turns a plan into tensors, runs the model, and samples, all without waiting for the device."""
+"""Turns a plan into tensors, runs the model, and samples. Only a step with drafts waits for the device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dsv4.model.cache import ModelCache
+from dsv4.model.step import settled
 from dsv4.model.v4 import Model
-from dsv4.worker.graphs import Graphs, as_step, pad_rows
+from dsv4.worker.drafter import MtpDrafter
+from dsv4.worker.graphs import DraftGraphs, Graphs, Outputs, SettleGraphs, VerifyGraphs, as_step, pad_rows
 from dsv4.worker.guide import Guides
-from dsv4.worker.memory import SCORING_ROWS
+from dsv4.worker.memory import SCORING_ROWS, Limits
 from dsv4.worker.messages import Request
-from dsv4.worker.sampler import Sampler, Scores
+from dsv4.worker.pace import RankState
+from dsv4.worker.penalties import Drafts
+from dsv4.worker.sampler import REJECTED, Sampler, Scores
 from dsv4.worker.scheduler import Plan
 from dsv4.worker.sequence import Sequence
 from dsv4.worker.transfer import to_device, to_host
 
 ON_DEVICE = -2
-"""In place of a token ID that the step in flight is still sampling."""
+"""In place of a token ID that the step in flight is still sampling, or that is yet to be drafted."""
 
 
 @dataclass
 class Launched:
     """A step's results. Call `wait` before reading the tensors."""
 
-    sampled: list[Sequence] = field(default_factory=list)
+    sampled: list[Sequence] = field(default_factory=list)  # for each token; with drafts, a sequence has several
     tokens: Tensor | None = None
     scores: Scores | None = None
     prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
+
+    def mark(self, device: torch.device) -> "Launched":
+        """All that it holds has been asked of the device."""
+        if device.type == "cuda":
+            self.done = torch.cuda.Event()
+            self.done.record()
+        return self
 
     def wait(self) -> None:
         if self.done:
@@ -38,10 +50,19 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Model, cache: ModelCache, graphs: Graphs | None, guides: Guides) -> None:
-        self.model, self.cache, self.graphs, self.device = model, cache, graphs, cache.device
+    def __init__(self, model: Model, cache: ModelCache, guides: Guides, limits: Limits, max_len: int | None) -> None:
+        """Graphs are recorded for sequences of up to `max_len`; with None, there are none."""
+        self.model, self.cache, self.device, self._guides = model, cache, cache.device, guides
         self.sampler = Sampler(cache.slots, model.config.vocab_size, self.device, model.config.eos_token_ids)
-        self._guides = guides
+        self.graphs = Graphs(model, cache, limits.buckets, max_len) if max_len else None
+        self.verify_graphs = self.settle_graphs = self.drafter = None
+        if limits.drafts:
+            graphs = None
+            if max_len:
+                self.verify_graphs = VerifyGraphs(model, cache, limits.verify_buckets, max_len)
+                self.settle_graphs = SettleGraphs(model, cache, limits.verify_buckets, max_len)
+                graphs = DraftGraphs(model, cache, limits.buckets, max_len)
+            self.drafter = MtpDrafter(model, cache, graphs, self.sampler)
         self.replayed_steps = self.eager_steps = 0
         self._bounds = np.zeros((2, cache.slots), np.int32)  # each slot's window_from and store_from
         self._last_tokens = torch.zeros(cache.slots, dtype=torch.int32, device=self.device)
@@ -53,22 +74,29 @@ class Runner:
         self.sampler.assign(0, Request("", [0], temperature=1, top_p=0.5, logprobs=1, min_p=0.1, presence_penalty=1))
         zeros = np.zeros(min(rows, self.cache.slots), np.int64)
         self.sampler.sample(logits[: len(zeros)], zeros, zeros)
+        if self.drafter:
+            few = min(rows, self.cache.slots)
+            step = as_step(pad_rows(few, self.device), (few,) * self.model.exchange.size, longest, decode=True)
+            self.model.draft(step, self.cache)
+            self.model.settle(settled(step.batch[:1]), self.cache)
 
-    def prepare(self, plan: Plan) -> tuple[np.ndarray, Tensor]:
-        """Bring the device's tables up to date. Returns the sequences' slots, and the rows on the device."""
+    def prepare(self, plan: Plan) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """Bring the device's tables up to date. Returns the sequences' slots, and the rows on host and device."""
+        if plan.table_updates:
+            updates = to_device(np.array([(*at, block) for at, block in plan.table_updates.items()]).T, self.device)
+            self.cache.tables[updates[0], updates[1], updates[2]] = updates[3].int()
         for sequence in plan.begun:
             assert sequence.lease
             slot, hit = sequence.lease.slot, sequence.lease.hit
             self._bounds[:, slot] = hit.start if hit.replay else 0, hit.history
             self.sampler.assign(slot, sequence.request, sequence.tokens[len(sequence.request.prompt) :])
-            self.cache.begin(slot)
-        if plan.table_updates:
-            updates = to_device(np.array([(*at, block) for at, block in plan.table_updates.items()]).T, self.device)
-            self.cache.tables[updates[0], updates[1], updates[2]] = updates[3].int()
+            self.cache.begin(slot, 0 if hit.replay else hit.start)
 
         ids: list[int] = []
         for sequence, start, count in zip(plan.sequences, plan.starts, plan.counts, strict=True):
-            ids += sequence.tokens[start : start + count] or (ON_DEVICE,)
+            ids += (known := sequence.tokens[start : start + count])
+            if len(known) < count:
+                ids += [ON_DEVICE] * (count - len(known))
         slots = np.array([sequence.lease.slot for sequence in plan.sequences if sequence.lease], np.int64)
         starts, counts = np.array(plan.starts, np.int64), np.array(plan.counts, np.int64)
         rows = np.empty((7, len(ids)), np.int32)
@@ -76,47 +104,96 @@ class Runner:
         rows[2] = np.arange(len(ids)) + (starts + counts - counts.cumsum()).repeat(counts)
         rows[3:] = np.vstack([starts, starts + counts, self._bounds[:, slots]]).repeat(counts, 1)
         on_device = to_device(rows, self.device)
-        if (rows[0] == ON_DEVICE).any():
+        if not plan.drafts and (rows[0] == ON_DEVICE).any():
             on_device[0] = torch.where(on_device[0] == ON_DEVICE, self._last_tokens[on_device[1]], on_device[0])
-        return slots, on_device
+        return slots, rows, on_device
 
-    def launch(
-        self, plan: Plan, group_rows: tuple[int, ...], decode: bool, meanwhile: Callable[[], object]
-    ) -> Launched:
-        """Run this rank's part of a step. With `decode`, no sequence in the group has more than one row.
+    def launch(self, plan: Plan, ranks: list[RankState], meanwhile: Callable[[], object]) -> Launched:
+        """Run this rank's part of a step, given what every rank has said of its own.
 
         `meanwhile` is called between the forward pass and sampling, which needs to know the last step's tokens.
         """
-        slots, rows = self.prepare(plan)
-        counts = np.array(plan.counts, np.int64)
-        ends, stops = np.array(plan.starts, np.int64) + counts, counts.cumsum()
-        # A sequence whose known tokens ran out in this step is one longer than it has computed.
-        sampled = [index for index, each in enumerate(plan.sequences) if each.length > len(each.tokens)]
-        last_rows = to_device(stops[sampled] - 1, self.device)
-        if decode and self.graphs:
-            self.replayed_steps += 1
-            hidden, logits = self.graphs.replay(rows, max(group_rows))
-            logits = logits if len(sampled) == len(logits) else logits[last_rows]
-        else:
-            self.eager_steps += 1
-            hidden = self.model(as_step(rows, group_rows, int(ends.max(initial=0)), decode), self.cache)
-            logits = self.model.logits(hidden[last_rows])
+        slots, host_rows, rows = self.prepare(plan)
+        starts, counts = np.array(plan.starts, np.int64), np.array(plan.counts, np.int64)
+        firsts, held, drafted = counts.cumsum() - counts, 0, None
+        if self.drafter and any(rank.drafts for rank in ranks):
+            wanted = np.array(plan.drafts or [0] * plan.decodes, np.int64)
+            self.drafter.fill(host_rows, ids := rows[0], firsts[: plan.decodes], wanted, ranks)
+            held = plan.decodes + int(wanted.sum())
+            drafted = Launched(tokens=to_host(ids)).mark(self.device)
 
-        result = Launched([plan.sequences[index] for index in sampled])
+        # Every row to be verified is sampled, and the last of any other sequence whose known tokens ran out.
+        ending = [index for index, each in enumerate(plan.sequences) if each.length > len(each.tokens)]
+        owners = np.array(ending, np.int64)
+        picked = firsts[owners] + counts[owners] - 1
+        if held:
+            owners = np.concatenate([np.arange(plan.decodes).repeat(counts[: plan.decodes]), owners[plan.decodes :]])
+            picked = np.concatenate([np.arange(held), picked[plan.decodes :]])
+        hidden, logits = self._forward(rows, picked, held, int((starts + counts).max(initial=0)), ranks)
+
+        result = Launched([plan.sequences[index] for index in owners.tolist()])
         meanwhile()
-        if sampled:
-            masks = self._guides.masks([sequence.guide for sequence in result.sampled])
-            tokens, result.scores = self.sampler.sample(logits, slots[sampled], ends[sampled], masks)
-            self._last_tokens[to_device(slots[sampled], self.device)] = tokens.clamp_min(0)
-            result.tokens = to_host(tokens)
+        if len(owners):
+            offsets = picked - firsts[owners]
+            own_slots, positions = slots[owners], starts[owners] + offsets + 1
+            if drafted and held:
+                depths = np.where(picked < held, offsets, 0)
+                taken = self._verify(logits, own_slots, positions, Drafts(ids, depths), drafted, result)
+                self._settle(host_rows[:, :held], taken[:held] != REJECTED)
+                result.tokens = torch.from_numpy(taken)
+            else:
+                masks = self._guides.masks([sequence.guide for sequence in result.sampled])
+                tokens, result.scores = self.sampler.sample(logits, own_slots, positions, masks)
+                self._last_tokens[to_device(own_slots, self.device)] = tokens.clamp_min(0)
+                result.tokens = to_host(tokens)
         for index, sequence in enumerate(plan.sequences):
             if sequence.request.score_prompt:
-                own = hidden[stops[index] - counts[index] : stops[index]]
+                own = hidden[firsts[index] : firsts[index] + counts[index]]
                 result.prompt_scores += self._score_prompt(sequence, plan.starts[index], own)
-        if self.device.type == "cuda":
-            result.done = torch.cuda.Event()
-            result.done.record()
-        return result
+        return result.mark(self.device)
+
+    def _forward(self, rows: Tensor, picked: np.ndarray, held: int, longest: int, ranks: list[RankState]) -> Outputs:
+        """Every row's hidden state, and the logits of those `picked`."""
+        group_rows, decode = tuple(rank.rows for rank in ranks), all(rank.rows == rank.sequences for rank in ranks)
+        graphs = self.graphs if decode else None
+        if any(rank.drafts for rank in ranks) and not any(rank.prefills for rank in ranks):
+            graphs = self.verify_graphs
+        if graphs:
+            self.replayed_steps += 1
+            hidden, logits = graphs.replay(rows, max(group_rows))
+            return hidden, logits if len(picked) == len(logits) else logits[to_device(picked, self.device)]
+        self.eager_steps += 1
+        step = as_step(rows, group_rows, longest, decode)
+        hidden = self.model(step.holding(held) if held else step, self.cache)
+        return hidden, self.model.logits(hidden[to_device(picked, self.device)])
+
+    def _verify(
+        self,
+        logits: Tensor,
+        slots: np.ndarray,
+        positions: np.ndarray,
+        drafts: Drafts,
+        drafted: Launched,
+        result: Launched,
+    ) -> np.ndarray:
+        """Each row's token, or REJECTED. This waits for the device, as the next plan would have to."""
+        drafted.wait()  # for the drafts alone: the target's pass runs on
+        ids, depths, masks = cast(Tensor, drafted.tokens).numpy()[: len(slots)], drafts.depths, None
+        if guides := {row: each.guide for row, each in enumerate(result.sampled) if each.guide and not depths[row]}:
+            masks = self._guides.masks_along(guides, {row: int(ids[row]) for row in np.flatnonzero(depths).tolist()})
+        tokens, result.scores = self.sampler.sample(logits, slots, positions, masks, drafts)
+        return self.sampler.accept(tokens.cpu().numpy(), ids, depths, slots)
+
+    def _settle(self, held: np.ndarray, stands: np.ndarray) -> None:
+        """Advance the states past the rows that stand, by ending each sequence at its last such row."""
+        rows, last = held.copy(), stands.copy()
+        last[:-1] &= ~stands[1:] | (rows[1, 1:] != rows[1, :-1])
+        rows[4] = (rows[2] + 1) * last
+        on_device = to_device(rows, self.device)
+        if self.settle_graphs:
+            self.settle_graphs.replay(on_device, len(last))
+        else:
+            self.model.settle(settled(as_step(on_device, (), 0, decode=False).batch), self.cache)
 
     def _score_prompt(self, sequence: Sequence, start: int, hidden: Tensor) -> list[tuple[Sequence, Scores]]:
         scores, end = [], min(start + len(hidden), len(sequence.request.prompt) - 1)

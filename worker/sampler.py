@@ -10,11 +10,13 @@ from torch import Tensor
 
 from dsv4.worker.guide import Masks
 from dsv4.worker.messages import Logprob, Request
-from dsv4.worker.penalties import Penalties
+from dsv4.worker.penalties import Drafts, Penalties
 from dsv4.worker.transfer import to_device, to_host
 
 FAILED = -1
 """In place of a token, where the logits allow none."""
+REJECTED = -2
+"""In place of a token, after a draft that was not the one sampled."""
 GREEDY_BELOW = 1e-5
 
 
@@ -91,10 +93,19 @@ class Sampler:
             self._biases[slot] = np.array(tokens, np.int64), np.array(biases, np.float32)
 
     def sample(
-        self, logits: Tensor, slots: np.ndarray, positions: np.ndarray, masks: Masks | None = None
+        self,
+        logits: Tensor,
+        slots: np.ndarray,
+        positions: np.ndarray,
+        masks: Masks | None = None,
+        drafts: Drafts | None = None,
     ) -> tuple[Tensor, Scores | None]:
-        """An int32 token or FAILED for each row, and their log-probabilities if any row wants them."""
-        scores, settings = self._penalties.apply(self._biased(logits, slots, positions), slots), self._settings[slots]
+        """An int32 token or FAILED for each row, and their log-probabilities if any row wants them.
+
+        With `drafts`, the tokens count only once they have been through `accept`.
+        """
+        scores = self._penalties.apply(self._biased(logits, slots, positions), slots, drafts)
+        settings = self._settings[slots]
         if masks:
             rows, words = (to_device(part, self._device) for part in masks)
             bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self._device) & 1).flatten(1)
@@ -107,12 +118,33 @@ class Sampler:
                 scores.masked_fill_(scores < min_p.log(), -torch.inf)
             if (random & ((settings[:, 1] < self._vocab_size) | (settings[:, 2] < 1))).any():
                 scores = _truncate(scores, top_k, top_p)
-            keys, at = to_device(self._keys[slots], self._device), to_device(positions.astype(np.int32), self._device)
-            drawn = scores.add_(gumbel_noise(keys, at, self._vocab_size)).argmax(1)
+            drawn = scores.add_(self._noise(slots, positions)).argmax(1)
             tokens = torch.where(temperature[:, 0] > 0, drawn, tokens)
-        self._penalties.count(tokens, slots)
-        top = int(self._top[slots].max())
-        return torch.where(best.isfinite(), tokens, FAILED).int(), Scores.of(logits, tokens, top) if top >= 0 else None
+        top, taken = int(self._top[slots].max()), torch.where(best.isfinite(), tokens, FAILED).int()
+        if not drafts:
+            self._penalties.count(taken, slots)
+        return taken, Scores.of(logits, tokens, top) if top >= 0 else None
+
+    def accept(self, tokens: np.ndarray, ids: np.ndarray, depths: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """The sampled `tokens`, with REJECTED from each sequence's first wrong draft on. `ids` are the rows' inputs.
+
+        A draft is accepted if it is the very token that was sampled in its place, so drafts change no output.
+        """
+        before = np.arange(len(tokens)) - 1
+        misses = (ids != tokens[before]).cumsum()
+        taken = np.where(misses > misses[before + 1 - depths], REJECTED, tokens)
+        self._penalties.count(taken, slots)
+        return taken
+
+    def guess(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> Tensor:
+        """A draft for each row. It takes the noise that `sample` will, so where the two models agree, so do they."""
+        if (temperature := self._settings[slots, :1]).any():
+            logits = self._noise(slots, positions).mul_(to_device(temperature, self._device)).add_(logits)
+        return logits.argmax(1)
+
+    def _noise(self, slots: np.ndarray, positions: np.ndarray) -> Tensor:
+        keys, at = to_device(self._keys[slots], self._device), to_device(positions.astype(np.int32), self._device)
+        return gumbel_noise(keys, at, self._vocab_size)
 
     def _biased(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> Tensor:
         rows = [(row, *self._stops[slots[row]]) for row in np.flatnonzero(positions < self._may_stop[slots]).tolist()]

@@ -24,6 +24,7 @@ class Plan:
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     decodes: int = 0  # the first so many lacked a single row
+    drafts: list[int] = field(default_factory=list)  # for each decode, if there are any; `counts` includes them
     begun: list[Sequence] = field(default_factory=list)  # these have their first rows in their slots
     table_updates: TableUpdates = field(default_factory=dict)
 
@@ -66,12 +67,18 @@ class Scheduler:
                 self.waiting.remove(sequence)
                 self._followers.remove(sequence)
 
-    def schedule(self, prefill_tokens: int | None = None) -> Plan:
-        """Plan the next step, with at most `prefill_tokens` rows of prefill. `commit` the last one first."""
+    def schedule(self, prefill_tokens: int | None = None, drafts: int = 0, verified_rows: int = 0) -> Plan:
+        """Plan the next step, with at most `prefill_tokens` rows of prefill. `commit` the last one first.
+
+        Each decode gets up to `drafts` more rows, within `verified_rows` for all. Their sequences grow once verified.
+        """
         plan, preemptions = Plan(), self.preemptions
         prefilling = self._schedule_decodes(plan)
         plan.decodes = len(plan.counts)
-        budget = self.max_batch_tokens - plan.decodes
+        if drafts and plan.decodes and self.preemptions == preemptions:
+            rows = min(verified_rows, self.max_batch_tokens // (2 if prefilling or self.waiting else 1))
+            self._add_drafts(plan, min(drafts, rows // plan.decodes - 1))
+        budget = self.max_batch_tokens - plan.decodes - sum(plan.drafts)
         budget = budget if prefill_tokens is None else min(budget, prefill_tokens)
         if prefilling or self.waiting:
             # After a preemption memory is short, and a newcomer would only be the next victim.
@@ -117,6 +124,16 @@ class Scheduler:
                 if sequence.lease:
                     plan.add(sequence, 1)
         return prefilling
+
+    def _add_drafts(self, plan: Plan, most: int) -> None:
+        """Drafts preempt nobody, and never reach past a request's last token."""
+        for index, sequence in enumerate(plan.sequences if most > 0 else ()):
+            lease, wanted = sequence.lease, min(most, sequence.final_length - sequence.length)
+            assert lease
+            if lease.room < sequence.computed + wanted:
+                self.cache.grow(lease, sequence.computed + wanted)
+            plan.drafts.append(min(wanted, lease.room - sequence.computed))
+            plan.counts[index] += plan.drafts[-1]
 
     def _schedule_prefills(self, plan: Plan, prefilling: list[Sequence], budget: int, admit: bool) -> None:
         """The oldest goes first, but leaves up to half the budget to those that have less left than it."""
@@ -183,7 +200,8 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         lease = sequence.lease
         assert lease
-        self.cache.commit(lease, min(sequence.computed, len(sequence.tokens)))
+        # Only an overlapped step computes the last token's row. Leaving it out gives every mode the same hits.
+        self.cache.commit(lease, max(min(sequence.computed, len(sequence.tokens) - 1), lease.committed))
         self.cache.close(lease)
         self.free_slots.append(lease.slot)
         self.running.remove(sequence)

@@ -31,14 +31,14 @@ class Sequence:
         # Arrays, since the garbage collector would walk lists of a million tokens.
         self.request, self.guide = request._replace(prompt=as_array(request.prompt)), guide
         self.rank = request.priority, arrival
-        self.tokens = array("I", self.request.prompt)
+        self.tokens = array("I", self.request.prompt) + as_array(request.generated)
         self.hashes = Hashes(self.tokens, request.cache_salt)
         self.length = len(self.tokens)
         """The known tokens, and those that launched steps will give."""
-        self.final_length = self.length + max(request.max_tokens, 1)
+        self.final_length = len(request.prompt) + max(request.max_tokens, 1)
         self.computed = 0
         """Rows that are cached, or launched. While it waits, this is an estimate."""
-        self.scored = 0 if request.score_prompt else self.length - 1
+        self.scored = request.scored if request.score_prompt else len(request.prompt) - 1
         """Prompt rows whose log-probability of the next token is not wanted any more."""
         self.epoch: int | None = None
         self.reuse = Reuse()
@@ -57,7 +57,12 @@ class Sequence:
         elsewhere = min(request.passed_up, missed)
         no_point = min(hit.history - hit.start, missed - elsewhere)
         evicted = missed - elsewhere - no_point
-        return Reuse(len(request.prompt), hit.start, lease.from_host, evicted, no_point, elsewhere)
+        return Reuse(len(self.tokens), hit.start, lease.from_host, evicted, no_point, elsewhere)
+
+    def take_draft(self) -> None:
+        """The last token was drafted, so its row is computed already, and gives one more."""
+        self.computed += 1
+        self.length += 1
 
     def append(self, token: int, eos: Container[int]) -> str | None:
         """Take a sampled token. Returns the reason to finish, if there is one. A guide may raise RequestError."""

@@ -6,6 +6,8 @@ from typing import Literal, get_args, get_origin
 from dsv4.model.config import SetupError
 
 STRIDE_UNIT = 128
+MOST_DRAFTS = 7
+MAY_BE_ZERO = ("prefill_delay_steps", "host_cache_mb", "speculative_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,18 +35,22 @@ class EngineSettings:
     c128_stride: int = STRIDE_UNIT
     graphs: bool = True
     overlap: bool | None = None
+    speculative_tokens: int = 0
+    speculation: Literal["adaptive", "fixed"] = "adaptive"
 
     def __post_init__(self) -> None:
         for field in fields(EngineSettings):
             name, value = field.name, getattr(self, field.name)
             if get_origin(field.type) is Literal and value not in get_args(field.type):
                 raise SetupError(f"{name} is {value!r}; use one of {', '.join(get_args(field.type))}")
-            if type(value) is int and value < (least := int(name not in ("prefill_delay_steps", "host_cache_mb"))):
+            if type(value) is int and value < (least := int(name not in MAY_BE_ZERO)):
                 raise SetupError(f"{name} is {value}; it must be at least {least}")
             if name.endswith("_stride") and value % STRIDE_UNIT:
                 raise SetupError(f"{name} is {value}; it must be a multiple of {STRIDE_UNIT}")
             if name.endswith("_format") and value != "auto" and self.precision == "float32":
                 raise SetupError(f"{name} is {value}, but precision float32 rounds no cache row; drop one of the two")
+        if self.speculative_tokens > MOST_DRAFTS:
+            raise SetupError(f"speculative_tokens is {self.speculative_tokens}; it must be at most {MOST_DRAFTS}")
         if self.hisparse and not self.host_cache_mb:
             raise SetupError("hisparse keeps C4 rows in host memory; give it some with host_cache_mb")
         if self.hisparse_rows and not self.hisparse:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dsv4.worker.messages import DEVICE, GONE, HOST, Changes
+from dsv4.worker.messages import DEVICE, GONE, HOST, Changes, PoolUse
 from dsv4.worker.pool import BlockPool, Label
 
 ON_HOST = "host "
@@ -78,6 +78,13 @@ class Tiers:
         pool, entry = self.place_of(leaf, self.held[leaf].pop(key))
         pool.forget(entry)
         self._changes[leaf][key] = GONE
+
+    def use(self) -> list[PoolUse]:
+        return [
+            PoolUse(leaf, tier, 1 - pool.available / pool.size, 1 - len(pool.free) / pool.size)
+            for tier, pools in (("device", self.pools), ("host", self.host))
+            for leaf, pool in pools.items()
+        ]
 
     def take_changes(self) -> Changes:
         changes = {leaf: own for leaf, own in self._changes.items() if own}

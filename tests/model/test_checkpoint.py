@@ -28,9 +28,7 @@ from dsv4.model.source import locate
 from dsv4.model.synthetic import Layout
 from dsv4.model.v4 import Model
 from dsv4.model.weights import Weights
-from dsv4.worker.engine import check_setup
 from dsv4.worker.group import Solo
-from dsv4.worker.settings import EngineSettings
 
 SMALL = MINI | {"num_hidden_layers": 3, "compress_ratios": [128, 4, 0, 0], "num_hash_layers": 1}
 ITEM_BYTES = {"F32": 4, "BF16": 2, "I64": 8}
@@ -113,7 +111,7 @@ def test_a_missing_or_short_shard_is_named(mini, tmp_path, keep):
     shard = shutil.copytree(mini, tmp_path / "model") / "model-00002-of-00002.safetensors"
     shard.unlink() if keep is None else shard.write_bytes(shard.read_bytes()[:keep])
     with pytest.raises(SetupError, match=f"{shard.name} is (missing|cut short)"):
-        check_setup(shard.parent, EngineSettings(), 1)
+        make_engine(shard.parent)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +148,7 @@ def test_a_rank_reads_only_its_own_experts_and_keeps_them_quantised(mini):
 
 
 def test_predicted_headers_are_the_written_ones(mini):
-    predicted = {name: (h.dtype, h.shape) for name, h in Layout(MINI).headers().items() if not name.startswith("mtp.")}
+    predicted = {name: (h.dtype, h.shape) for name, h in Layout(MINI).headers().items()}
     assert predicted == {name: (h.dtype, h.shape) for name, h in Checkpoint(mini).headers.items()}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from dsv4.model.checkpoint import Checkpoint
 from dsv4.model.compressor import Compressor
 from dsv4.model.config import ModelConfig
 from dsv4.model.rope import Rope
+from dsv4.model.step import settled
 from dsv4.model.weights import Weights
 from dsv4.worker.engine import pick_device
 from dsv4.worker.graphs import PAD_ROW, as_step
@@ -42,6 +44,9 @@ MODES = {
     "decode": [(121, 250, 0)] + [(1, 1, 2)] * 9,
     "several rows": [(119, 245, 0), (3, 5, 0), (2, 4, 0), (8, 3, 0), (3, 2, 0)],
     "idle": [(126, 6, 0), (0, 0, 0), (0, 0, 4), (3, 0, 0)],
+    # A pair is (rows, those of them that stand). The others have other inputs, as wrong drafts would.
+    "verify": [(121, 249, 0), ((8, 1), (8, 8), 0), ((8, 5), (2, 1), 3), ((4, 1), (1, 1), 0), ((5, 2), 0, 0), (3, 1, 0)],
+    "verify beside a prefill": [(124, 0, 0), ((8, 3), 130, 0), ((3, 2), 127, 0), (130, 0, 0)],
 }
 
 
@@ -69,11 +74,12 @@ def definition(read, name, x, ratio, hadamard):
 
 def check_stored_rows(folder, layout, formats, ratio, mode):
     settings, checkpoint = EngineSettings(kv_layout=layout, **formats), Checkpoint(folder)
+    settings = replace(settings, speculative_tokens=7 * ("verify" in mode))
     weights, name = Weights(checkpoint.headers, DEVICE, settings.precision), f"layers.{LAYER[ratio]}.attn"
     attention, ops, rope = Attention(CONFIG, weights, name, ratio), Kernels.for_device(DEVICE), Rope(CONFIG, DEVICE)
     weights.load(checkpoint.read)
     memory = ModelCache(
-        CONFIG, cache_spec(CONFIG, settings), dict.fromkeys(["swa", "c4", "c128"], 7), 2, LENGTH, DEVICE
+        CONFIG, cache_spec(CONFIG, settings), dict.fromkeys(["swa", "c4", "c128"], 7), 2, LENGTH, DEVICE, 32
     )
     memory.tables[:] = torch.tensor([[[5, 1, 3], [0, 6, 2]], [[2, 6, 4], [3, 0, 5]], [[4, 0, 6], [1, 5, 3]]])
     cache = memory.layers[LAYER[ratio]]
@@ -90,8 +96,10 @@ def check_stored_rows(folder, layout, formats, ratio, mode):
         for part in destinations
         for slot in (0, 1)
     }
-    done = [0, 0]
-    for *counts, pads in MODES[mode]:
+    done, reached = [0, 0], [0, 0]
+    for *asked, pads in MODES[mode]:
+        counts, standing = zip(*(each if isinstance(each, tuple) else (each, each) for each in asked), strict=True)
+        held = sum(each[0] for each in asked if isinstance(each, tuple))
         rows = [
             (0, slot, position, done[slot], done[slot] + count, 0, 0)
             for slot, count in enumerate(counts)
@@ -99,19 +107,26 @@ def check_stored_rows(folder, layout, formats, ratio, mode):
         ]
         rows = torch.tensor(rows + [PAD_ROW] * pads, dtype=torch.int32).view(-1, 7).T.contiguous()
         step = as_step(rows.to(DEVICE), (rows.shape[1],), LENGTH, decode=max(counts) <= 1)
-        attention(ops, x[rows[1], rows[2]].to(DEVICE), rope(ops, step.batch.position)[ratio], step, cache)
-        done = [before + count for before, count in zip(done, counts, strict=True)]
+        reached = [max(most, before + count) for most, before, count in zip(reached, done, counts, strict=True)]
+        done = [before + count for before, count in zip(done, standing, strict=True)]
+        ends, inputs = torch.tensor(done, dtype=torch.int32)[rows[1]], x[rows[1], rows[2]]
+        inputs[rows[2] >= ends] *= -3
+        rotations = rope(ops, step.batch.position)[ratio]
+        attention(ops, inputs.to(DEVICE), rotations, step.holding(held) if held else step, cache)
+        if held:
+            batch = settled(replace(step.batch[:held], end=ends[:held].to(DEVICE)))
+            attention.compressor.settle(ops, rotations[1], batch, cache.history)
 
         for part, destination in destinations.items():
             paged = destination.rows
             stored = read_rows(paged.store, paged.base + torch.arange(7 * 128 // ratio, device=DEVICE)).cpu()
             unwritten = torch.ones(len(stored), dtype=torch.bool)
             for slot in (0, 1):
-                want, index = entries[part, slot][: done[slot] // ratio], torch.arange(done[slot] // ratio)
+                want, index = entries[part, slot][: done[slot] // ratio], torch.arange(reached[slot] // ratio)
                 at = paged.table[slot].cpu()[index * ratio // 128] * (128 // ratio) + index % (128 // ratio)
                 relative, floor = ROUNDING[paged.store.format.name]
                 allowed = torch.maximum(relative * want.abs(), floor * want.abs().amax(1, keepdim=True)) + 2e-4
-                assert ((stored[at] - want).abs() <= allowed).all(), f"wrong rows in {part}"
+                assert ((stored[at[: len(want)]] - want).abs() <= allowed).all(), f"wrong rows in {part}"
                 unwritten[at] = False
             assert not stored[unwritten].isfinite().any(), f"stray rows in {part}"
 
@@ -137,3 +152,15 @@ def test_skipping_one_layouts_write_is_caught(mini, monkeypatch, skipped, ratio,
     monkeypatch.setattr(Compressor, "__call__", lambda *args: None if kind_of(args[-1]) == skipped else write(*args))
     with pytest.raises(AssertionError, match="wrong rows"):
         check_stored_rows(mini, "unified" if skipped == "unified" else "split", {}, ratio, mode)
+
+
+@pytest.mark.parametrize(("ratio", "fault"), [(128, "early fold"), (128, "no fold"), (4, "no spare rows")])
+def test_a_state_that_takes_in_rejected_rows_or_drops_accepted_ones_is_caught(mini, monkeypatch, ratio, fault):
+    if fault == "no spare rows":
+        monkeypatch.setattr("dsv4.model.cache.CacheSpec.ring", 8)
+    else:
+        monkeypatch.setattr(Compressor, "settle", lambda *_: None)
+    if fault == "early fold":
+        monkeypatch.setattr("dsv4.model.step.Step.holding", lambda step, _: step)
+    with pytest.raises(AssertionError, match="wrong rows"):
+        check_stored_rows(mini, "split", {}, ratio, "verify")

@@ -4,15 +4,16 @@ from collections import Counter
 
 import pytest
 import torch
-from harness import CASES, FLASH, assert_case, case_request, make_engine, run
+from harness import CASES, FLASH, ForcedDrafts, Result, assert_case, case_request, make_engine, run
 from triton_tools import intercepted_launches, quick_interpreter
 
 from dsv4.kernels import gpu
 from dsv4.kernels.ops import Kernels
 from dsv4.model.cache import ModelCache
 from dsv4.model.config import ModelConfig
+from dsv4.model.layer import Block
 from dsv4.model.synthetic import Layout
-from dsv4.model.v4 import Block, Model
+from dsv4.model.v4 import Model
 from dsv4.model.weights import Weights
 from dsv4.worker.graphs import as_step, pad_rows
 from dsv4.worker.group import Solo
@@ -47,6 +48,14 @@ def test_hisparse(through_triton):
 
 
 @pytest.mark.slow
+def test_drafts(through_triton):
+    engine = through_triton(speculative_tokens=2, speculation="fixed", graphs=False)
+    ForcedDrafts(engine, lambda _: 1).know(Result(case_request("len-3"), CASES["len-3"]["tokens"]))
+    assert_case(run(engine, case_request("len-3", 5))[0])
+    assert engine.load().accepted[0] > 0 == engine.load().accepted[1]
+
+
+@pytest.mark.slow
 def test_native_precision(through_triton):
     (result,) = run(through_triton(precision="native", graphs=False), case_request("len-5", 1, score_prompt=True))
     assert result.prompt_logprobs == pytest.approx(CASES["len-5"]["prompt_logprobs"], abs=0.2)
@@ -57,7 +66,7 @@ def test_a_decode_layer_of_flash_takes_at_most_25_launches(monkeypatch, bucket):
     config, meta, group = ModelConfig.from_dict(FLASH), torch.device("meta"), Solo()
     group.size = 8
     group.gather = group.scatter_sum = lambda rows, counts, out: out.zero_()  # one launch, like a collective
-    headers = {name: header for name, header in Layout(FLASH).headers().items() if not name.startswith("mtp.")}
+    headers = Layout(FLASH).headers()
     model = Model(config, Weights(headers, meta, "native"), Kernels(gpu), group)
     blocks = dict.fromkeys(["swa", "c4", "c128"], 8192)
     cache = ModelCache(config, cache_spec(config, EngineSettings()), blocks, 256, 1 << 20, meta)

@@ -3,7 +3,7 @@
 import queue
 import time
 
-from harness import Session, case_request, make_engine, prompt, request, run
+from harness import CASES, ForcedDrafts, Session, case_request, make_engine, prompt, request, run
 
 from dsv4.worker import group as group_module
 from dsv4.worker.loop import EngineLoop
@@ -53,3 +53,20 @@ def woken_by_a_peer(group, folder):
         tokens += [token for output in report.outputs for token in output.tokens]
     reports.get(timeout=60)
     return idle_steps, tokens
+
+
+def filled_and_drained(group, folder, combinations):
+    """More requests than slots on the first rank, a late prefill on the last, and then a repeat. Some drafts stand."""
+    results, first, last = [], group.rank == 0, group.rank == group.size - 1
+    for drafts, graphs, prefix_cache in combinations:
+        settings = {"speculative_tokens": drafts, "graphs": graphs, "prefix_cache": prefix_cache, "overlap": graphs}
+        engine = make_engine(folder, group, device="cpu", max_num_seqs=2, speculation="fixed", **settings)
+        forced = ForcedDrafts(engine, lambda position: position % 4)
+        forced.texts = {tuple(case["prompt"]): case["prompt"] + case["tokens"] for case in CASES.values()}
+        session = Session(engine, *(case_request(name, 9) for name in ["len-120", "len-5", "len-3"] * first))
+        for _ in range(3):
+            session.step()
+        session.add(*[case_request("len-129", 9)] * last)
+        served = session.finish() + run(engine, *[case_request("len-129", 3)] * last)
+        results.append((served, engine.load()))
+    return results

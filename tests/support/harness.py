@@ -18,7 +18,8 @@ from dsv4.worker.settings import EngineSettings
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data/flash-mini"
 MINI = json.loads((DATA / "config.json").read_text())
-CASES = {case["name"]: case for case in json.loads((DATA / "expected.json").read_text())["cases"]}
+EXPECTED = json.loads((DATA / "expected.json").read_text())
+CASES = {case["name"]: case for case in EXPECTED["cases"]}
 TOLERANCE = 2e-3
 
 FLASH = MINI | {
@@ -103,6 +104,9 @@ def poison(engine):
     slots = engine.scheduler.free_slots
     for pool in engine.cache.tiers.host.values():
         engine.mover.host[pool.name].bytes[pool.free[-16:]] = 0xFF  # those that are next in line
+    if draft := memory.draft:
+        fill_blocks(draft.layer.window, free["swa"])
+        draft.streams.recent[slots] = draft.streams.resume[free["swa"]] = torch.nan
     for layer in memory.layers:
         if layer.working:
             places = layer.working.first + torch.arange(layer.working.entries.numel(), device=memory.device)
@@ -163,6 +167,27 @@ class Session:
 
 def run(engine, *requests):
     return Session(engine, *requests).finish()
+
+
+class ForcedDrafts:
+    """Replaces the head's guesses with a known continuation, of which the first `right(position)` are left right."""
+
+    def __init__(self, engine, right):
+        self.texts, self.right, self._engine = {}, right, engine
+        engine.runner.sampler.guess = self._guess
+
+    def know(self, *results):
+        self.texts |= {tuple(each.request.prompt): [*each.request.prompt, *each.tokens] for each in results}
+
+    def _guess(self, logits, slots, positions):
+        running, guesses = {each.lease.slot: each for each in self._engine.scheduler.running}, []
+        for row, slot, position in zip(logits, slots, positions, strict=True):
+            sequence = running[slot]
+            text, depth = self.texts[tuple(sequence.request.prompt)], position - len(sequence.tokens)
+            assert row.isfinite().all()
+            true = text[min(position, len(text) - 1)]
+            guesses.append(true if depth < self.right(len(sequence.tokens)) else (true + 1) % len(row))
+        return torch.tensor(guesses, dtype=torch.int64, device=logits.device)
 
 
 def assert_nothing_held(engine):

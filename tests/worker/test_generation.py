@@ -7,7 +7,7 @@ from queue import Queue
 
 import pytest
 import torch
-from harness import CASES, Session, assert_case, case_request, make_engine, prompt, request, run
+from harness import CASES, Session, assert_case, assert_close, case_request, make_engine, prompt, request, run
 from tokenizers import Tokenizer
 
 from dsv4.worker.loop import EngineLoop
@@ -58,6 +58,19 @@ def test_stop_tokens_and_min_tokens(engine):
     )
     assert (stopped.tokens, stopped.finish) == (wanted[:4], "stop")
     assert late.tokens == [9, 9, 9, EOS] and later.tokens[2:] == [EOS] and 9 not in later.tokens
+
+
+def test_a_request_resumed_from_any_token_goes_on_alike(engine):
+    pytest.importorskip("llguidance")
+    options = {"temperature": 1.0, "seed": 3, "frequency_penalty": 0.5, "min_tokens": 3, "score_prompt": True}
+    first = request("r", prompt(20), 14, grammar=DIGITS, reasoning_end=END, reasoning_budget=4, **options)
+    (whole,) = run(engine, first)
+    marks = [(0, 7), *((cut, 19) for cut in range(len(whole.tokens)))]
+    rests = [first._replace(id=str(mark), generated=whole.tokens[: mark[0]], scored=mark[1]) for mark in marks]
+    for (cut, scored), rest in zip(marks, run(engine, *rests), strict=True):
+        assert (rest.tokens, rest.finish) == (whole.tokens[cut:], whole.finish)
+        assert_close(rest.prompt_logprobs + rest.logprobs, whole.prompt_logprobs[scored:] + whole.logprobs[cut:])
+        assert rest.reuse.prompt_tokens == (0 if cut else 20)
 
 
 def test_a_grammar_holds_from_the_end_of_a_budgeted_reasoning(engine, mini):
