@@ -5,13 +5,16 @@ Each of our policies is one more ingress of the running cluster. Another router 
 
 import argparse
 import asyncio
+import json
 import random
 import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -21,17 +24,30 @@ import uvicorn
 from common import print_table
 
 from dsv4.cluster.api.routes import Api
-from dsv4.cluster.api.served import Served
-from dsv4.cluster.config import Config
+from dsv4.cluster.config import Config, Policy
 from dsv4.cluster.fleet import Fleet
 from dsv4.cluster.local_ray import local_ray
-from dsv4.cluster.router import Policy
 from dsv4.cluster.wire import Address
-from dsv4.model.source import locate
+from dsv4.model.config import read_json
+from dsv4.model.source import DEMO
+from dsv4.model.synthetic import write_checkpoint
 
 WORKERS, CHATS, OPEN_CHATS, AT_ONCE = 4, 40, 24, 8
-SYSTEM, TURN, REPLY = 640, (100, 700), 4  # the demo model has a token for each byte
+SYSTEM, TURN, REPLY = 640, (100, 700), 4  # the model has a token for each byte
 CLUSTER = Config(groups=WORKERS, device="cpu", max_num_seqs=4, cache_mb=12)
+
+
+def write_model(folder: Path) -> None:
+    """Random weights, and no merges, so that a text's tokens are a prefix of any longer text's."""
+    config = read_json(DEMO / "config.json") | {"vocab_size": 264, "num_hidden_layers": 4, "num_hash_layers": 2}
+    config |= {"compress_ratios": [0, 4, 128, 4], "num_nextn_predict_layers": 0, "o_groups": 2, "index_n_heads": 16}
+    write_checkpoint(config | {"hc_sinkhorn_iters": 20}, folder, seed=0, shards=1)
+    spelt = read_json(DEMO / "tokenizer.json")
+    spelt["model"] |= {"vocab": {name: at for name, at in spelt["model"]["vocab"].items() if at < 258}, "merges": []}
+    spelt["added_tokens"] = [
+        token | {"id": at if at < 2 else 256 + at} for at, token in enumerate(spelt["added_tokens"])
+    ]
+    (folder / "tokenizer.json").write_text(json.dumps(spelt))
 
 
 def words(rng: random.Random, length: int) -> str:
@@ -59,12 +75,9 @@ async def chat_load(http: aiohttp.ClientSession, url: str, seed: int) -> None:
 
 
 @asynccontextmanager
-async def ingress(folder: Path, workers: Sequence[Address], policy: Policy) -> AsyncIterator[tuple[str, Fleet]]:
-    fleet = Fleet(lambda: asyncio.sleep(0, workers), 1024, policy)
-    api, listener = (
-        Api(fleet, Served(folder, CLUSTER), CLUSTER),
-        socket.create_server(("127.0.0.1", 0)),
-    )
+async def ingress(workers: Sequence[Address], policy: Policy) -> AsyncIterator[tuple[str, Fleet]]:
+    fleet = Fleet(lambda: asyncio.sleep(0, workers), replace(CLUSTER, routing=policy))
+    api, listener = Api(fleet, CLUSTER), socket.create_server(("127.0.0.1", 0))
     server = uvicorn.Server(uvicorn.Config(api.app, log_level="error", lifespan="off", timeout_keep_alive=600))
     serving = asyncio.create_task(server.serve([listener]))
     while len(fleet.serving()) < len(workers):
@@ -85,7 +98,7 @@ def free_port() -> str:
 @asynccontextmanager
 async def peer(folder: Path, workers: Sequence[Address], command: str) -> AsyncIterator[tuple[str, None]]:
     async with AsyncExitStack() as stack:
-        urls = [(await stack.enter_async_context(ingress(folder, [each], "round_robin")))[0] for each in workers]
+        urls = [(await stack.enter_async_context(ingress([each], "round_robin")))[0] for each in workers]
         flags = [
             "--policy",
             "cache_aware",
@@ -110,10 +123,10 @@ async def peer(folder: Path, workers: Sequence[Address], command: str) -> AsyncI
 
 
 async def compare(folder: Path, workers: Sequence[Address], peers: Sequence[str], rounds: int) -> list[list[str]]:
-    routers: dict[str, Any] = {policy: partial(ingress, folder, workers, policy) for policy in get_args(Policy)}
+    routers: dict[str, Any] = {policy: partial(ingress, workers, policy) for policy in get_args(Policy)}
     routers |= {Path(each).name: partial(peer, folder, workers, each) for each in peers}
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in routers}
-    async with ingress(folder, workers, "prefix") as (_, watcher), aiohttp.ClientSession() as http:
+    async with ingress(workers, "prefix") as (_, watcher), aiohttp.ClientSession() as http:
         for seed in range(rounds):
             for name, start in routers.items():
                 async with start() as (url, _):
@@ -139,8 +152,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", action="append", default=[], metavar="COMMAND", help="starts another router")
     parser.add_argument("--rounds", type=int, default=1)
-    args, folder = parser.parse_args(), locate(None)
-    with local_ray(gpus=0):
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, local_ray(gpus=0):
+        write_model(folder := Path(name))
         from ray import serve
 
         from dsv4.cluster.app import LOGGING, application

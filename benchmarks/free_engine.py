@@ -30,6 +30,9 @@ class FreeEngine:
     def load(self) -> Load:
         return Load(len(self.left))
 
+    def progress(self) -> int:
+        return 0
+
     def step(self) -> list[Output]:
         time.sleep(STEP_SECONDS)
         outputs = [Output(name, [70], finish="length" if left == 1 else None) for name, left in self.left.items()]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from dsv4.cluster import plan, status, validate
 from dsv4.cluster.bench import command as bench
 from dsv4.cluster.config import parse_config, read_config_file
 from dsv4.cluster.simulate import command as simulate
@@ -22,12 +23,12 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add(
         "--api-key", dest="api_keys", action="append", metavar="KEY", help="ask clients for it (default: $DSV4_API_KEY)"
     )
-    add("--groups", type=int, metavar="N", help="copies of the model (default: 1)")
+    add("--groups", type=int, metavar="N", help="copies of the model (default: 1; the demo on its own has 2)")
     add("--dp-size", type=int, metavar="N", help="workers that share one copy's experts (default: 1)")
     add("--precision", choices=["native", "float32"], help="default: native, the checkpoint's own numerics")
     add("--max-model-len", type=int, metavar="N", help="default: the most that the model and the cache allow")
     add("--max-batch-tokens", type=int, metavar="N", help="rows in one step of one worker")
-    add("--speculative-tokens", type=int, metavar="K", help="only 0: this release has no drafter")
+    add("--speculative-tokens", type=int, metavar="K", help="draft up to K tokens a step, 1 to 7 (default: 0)")
     add("--ray-address", metavar="ADDRESS", help="join this Ray cluster, in place of starting one")
     parser.set_defaults(run=_serve)
 
@@ -47,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_serve(commands.add_parser("serve", help="serve a model until Ctrl-C"))
     for name, command, summary in (
+        ("status", status, "show a running cluster's groups and workers"),
+        ("validate", validate, "check a config file, and the model that it names, without starting anything"),
+        ("plan", plan, "say how a model fits on a kind of GPU"),
         ("check", check, "test and time the kernels and the model on this device"),
         ("bench", bench, "measure an OpenAI-compatible server under load"),
         ("simulate", simulate, "replay a trace through the real router and caches, to size a cluster"),

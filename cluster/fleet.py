@@ -1,89 +1,74 @@
-"""An ingress's connections to the workers: it finds them, places requests, and hands out their outputs."""
+"""An ingress's workers: it finds them, places requests on them, and moves the requests of a group that is lost."""
 
 import asyncio
 import logging
 import time
 import uuid
-from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from dsv4.cluster import wire
+from dsv4.cluster.api.served import Served
+from dsv4.cluster.config import Config
+from dsv4.cluster.connection import Connection, Flight
 from dsv4.cluster.errors import ApiError
 from dsv4.cluster.job import Job
-from dsv4.cluster.router import Choice, Policy, Router
+from dsv4.cluster.metrics import Metrics
+from dsv4.cluster.router import Router
 from dsv4.cluster.view import WorkerView
 from dsv4.cluster.wire import Address, Frame, Hello
-from dsv4.worker.messages import Output, Request
+from dsv4.model.config import SetupError
+from dsv4.model.source import locate
+from dsv4.worker.messages import PoolUse, Request
 from dsv4.worker.prefix import Hashes
 
 logger = logging.getLogger(__name__)
-SILENT_SECONDS = 10 * wire.HEARTBEAT_SECONDS
-FLUSH_SECONDS = 60
+FLUSH_SECONDS, RETRY_SECONDS = 60, 30
+DISCOVERY_SECONDS = 0.3
+"""How often Serve is asked for the workers while some are missing or leaving. Otherwise it is a tenth as often."""
+MOST_FAULTS = 2
+"""A request that was on this many groups when they failed may be the cause, and is not moved again."""
 
-
-class Link:
-    """The connection to one worker."""
-
-    def __init__(self, view: WorkerView, writer: asyncio.StreamWriter) -> None:
-        self.view, self.writer = view, writer
-        self.flushes: set[str] = set()  # asked for, and not yet done
-        self.jobs: dict[str, tuple[Job, int]] = {}  # request → its job, and its number there
-        self.heard = time.monotonic()
-        self.draining = False
-
-    def take(self, frame: Frame) -> None:
-        self.heard, self.draining = time.monotonic(), frame.draining
-        if not self.view.apply(frame):  # before the outputs, so that a client's next request finds its blocks
-            wire.send(self.writer, (wire.RESYNC,))
-        self.flushes.difference_update(frame.taken)
-        for values in frame.outputs:
-            if placed := self.jobs.get(values[0]):
-                output = Output(*values)
-                if output.reuse or output.finish:
-                    self.view.settle(output.id)
-                if output.finish:
-                    del self.jobs[output.id]
-                placed[0].deliver(placed[1], output)
-
-    def start(self, job: Job, choice: Choice) -> None:
-        name = choice.request.id
-        self.jobs[name] = job, job.add(partial(self._abort, name), self.view.hello.id, choice.expected_tokens)
-        wire.send(self.writer, (wire.START, choice.request, choice.placement))
-
-    def _abort(self, request_id: str) -> None:
-        if self.jobs.pop(request_id, None):
-            self.view.settle(request_id)
-            wire.send(self.writer, (wire.ABORT, request_id))
+Offer = tuple[Served, int]
+"""A model, and the longest request that all its workers take."""
 
 
 class Fleet:
-    def __init__(
-        self, discover: Callable[[], Awaitable[Sequence[Address]]], max_waiting: int, policy: Policy = "prefix"
-    ) -> None:
-        self._discover, self._router = discover, Router(max_waiting, policy)
-        self._links: dict[str, Link] = {}
-        self._readers: dict[str, asyncio.Task[None]] = {}
+    def __init__(self, discover: Callable[[], Awaitable[Sequence[Address]]], config: Config, name: str = "") -> None:
+        self._discover, self._config = discover, config
+        self._router, self.metrics = Router(config.max_waiting, config.routing), Metrics(name)
+        self.links: dict[str, Connection] = {}
+        self.stranded: dict[Flight, float] = {}
+        """Requests that wait for a group to go on with them, and their deadlines."""
+        self.faults: deque[dict[str, Any]] = deque(maxlen=32)
         self.strides: frozenset[int] = frozenset()
         """Those of the hash chains that routing will ask for. Any thread may read this."""
-        self._watcher = asyncio.create_task(self._watch())
+        self.last_names = config.names
+        self._settling: asyncio.TimerHandle | None = None
+        self._models: WeakValueDictionary[str | None, Served] = WeakValueDictionary()
+        self._loading, self._readers = asyncio.Lock(), dict[str, asyncio.Task[None]]()
+        self._tasks = asyncio.create_task(self._find()), asyncio.create_task(self._supervise())
 
     @property
     def jobs(self) -> set[Job]:
-        return {job for link in self._links.values() for job, _ in link.jobs.values()}
+        flights = (flight for link in self.links.values() for flight in link.flights.values())
+        return {flight.job for flight in (*flights, *self.stranded)}
 
     def serving(self) -> list[WorkerView]:
-        """The workers of groups whose every rank is connected, heard from and not draining."""
-        since = time.monotonic() - SILENT_SECONDS
-        alive = [link.view for link in self._links.values() if link.heard > since and not link.draining]
-        ranks = Counter(view.hello.group for view in alive)
-        return [view for view in alive if ranks[view.hello.group] == view.hello.group_size]
+        return [link.view for link in _usable(self.links.values())]
 
-    def max_model_len(self) -> int:
-        """The length that every serving worker can take."""
-        return min(view.hello.max_model_len for view in self._serving_or_fail())
+    def offers(self) -> list[Offer]:
+        """The models that can be served, the least loaded first."""
+        limits: dict[Served, int] = {}
+        for link in sorted(_usable(self.links.values()), key=lambda link: link.view.requests):
+            length = link.view.hello.max_model_len
+            limits[link.served] = min(limits.get(link.served, length), length)
+        return list(limits.items())
 
     def capacity(self) -> int:
         return sum(view.hello.slots + self._router.max_waiting for view in self._serving_or_fail())
@@ -92,45 +77,125 @@ class Fleet:
         if not any(map(self._router.has_room, self._serving_or_fail())):
             raise _full()
 
-    def submit(self, job: Job, request: Request, hashes: Hashes) -> None:
-        if not (choice := self._router.route(self._serving_or_fail(), request, hashes)):
+    def submit(self, job: Job, request: Request, hashes: Hashes, model: str | None = None) -> None:
+        if not (workers := self._workers_of(model)):
+            raise unavailable()
+        if not (choice := self._router.route(workers, request, hashes)):
             raise _full()
-        self._links[choice.worker.hello.id].start(job, choice)
+        link = self.links[choice.worker.hello.id]
+        flight = Flight(job, request, hashes, model, self.metrics.timer(link.served.names[0], job.arrived))
+        flight.index = job.add(partial(self._abort, flight), link.view.hello.id, choice.expected_tokens)
+        link.start(flight, choice)
 
     async def flush(self) -> list[str]:
         """Empty every worker's cache, and return their IDs once all have. One that is lost meanwhile has no cache."""
         self._serving_or_fail()
-        order, links = uuid.uuid4().hex, dict(self._links)
+        order, links = uuid.uuid4().hex, dict(self.links)
         for link in links.values():
             link.flushes.add(order)
             wire.send(link.writer, (wire.FLUSH, order))
         deadline = time.monotonic() + FLUSH_SECONDS
-        while late := [name for name, link in links.items() if order in link.flushes and name in self._links]:
+        while late := [name for name, link in links.items() if order in link.flushes and name in self.links]:
             if time.monotonic() > deadline:
                 raise ApiError(503, f"no answer from {', '.join(late)} in {FLUSH_SECONDS} s; the others are flushed")
             await asyncio.sleep(0.01)
         return list(links)
 
     def close(self) -> None:
-        for task in (self._watcher, *self._readers.values()):
+        self.links.clear()
+        for task in (*self._tasks, *self._readers.values()):
             task.cancel()
 
     def status(self) -> list[dict[str, Any]]:
-        serving, views = self.serving(), [link.view for link in self._links.values()]
+        whole, usable = _whole(self.links.values()), _usable(self.links.values())
         return [
-            {key: getattr(view.hello, key) for key in ("id", "group", "rank", "pid", "max_model_len")}
-            | {"healthy": view in serving}
-            | {key: value for key, value in view.load._asdict().items() if key != "reuse"}
-            | {"prompt_tokens": view.load.reuse.prompt_tokens, **view.load.reuse.details()}
-            for view in sorted(views, key=lambda view: (view.hello.group, view.hello.rank))
+            {key: getattr(link.view.hello, key) for key in ("id", "group", "rank", "node", "pid", "max_model_len")}
+            | {"model": link.served.names[0], "healthy": link in usable}
+            | {"state": link.trouble or ("held" if link not in whole else "draining" if link.draining else "serving")}
+            | {key: value for key, value in link.view.load._asdict().items() if key != "reuse"}
+            | {"pools": [PoolUse(*pool)._asdict() for pool in link.view.load.pools]}
+            | {"prompt_tokens": link.view.load.reuse.prompt_tokens, **link.view.load.reuse.details()}
+            for link in sorted(self.links.values(), key=lambda link: (link.view.hello.group, link.view.hello.rank))
         ]
 
     def _serving_or_fail(self) -> list[WorkerView]:
         if views := self.serving():
             return views
-        raise ApiError(503, "no group of workers can serve just now; try again shortly")
+        raise unavailable()
 
-    async def _watch(self) -> None:
+    def _workers_of(self, model: str | None) -> list[WorkerView]:
+        return [link.view for link in _usable(link for link in self.links.values() if link.view.hello.model == model)]
+
+    def _group_of(self, link: Connection) -> list[Connection]:
+        return [each for each in self.links.values() if each.view.hello.group == link.view.hello.group]
+
+    def _abort(self, flight: Flight, reason: str) -> None:
+        if flight.connection:
+            flight.connection.withdraw(flight)
+        elif self.stranded.pop(flight, None) is None:
+            return  # it has finished
+        flight.end(reason)
+
+    def _lose(self, link: Connection) -> None:
+        """A group cannot step without any of its ranks, so all its requests move."""
+        group = self._group_of(link)
+        del self.links[link.view.hello.id]
+        cause = min(group, key=lambda each: (each.trouble != "silent", each.trouble != "stalled", each is not link))
+        hello = cause.view.hello
+        if failed := len(group) == hello.group_size and bool(cause.fault or cause.trouble or not cause.draining):
+            reason = cause.fault or (f"it was {cause.trouble}" if cause.trouble else "its connection closed")
+            self._note_fault(hello, reason)
+            self.metrics.restarts.inc()
+        for each in group:
+            for flight in list(each.flights.values()):
+                each.withdraw(flight)
+                flight.moves, flight.faults = flight.moves + 1, flight.faults + failed
+                self.stranded[flight] = time.monotonic() + self._config.resume_seconds
+        # Groups on one node fail together. Moved at once, a request could land on the next, and be blamed twice.
+        if self._settling:
+            self._settling.cancel()
+        self._settling = asyncio.get_running_loop().call_later(wire.HEARTBEAT_SECONDS / 2, self._resume)
+
+    def _note_fault(self, hello: Hello, reason: str) -> None:
+        logger.warning("Group %s lost worker %s on %s: %s", hello.group, hello.id, hello.node, reason)
+        self.faults.append({"time": time.time(), "group": hello.group, "worker": hello.id, "reason": reason})
+
+    def _resume(self) -> None:
+        self._settling = None
+        models = {link.view.hello.model for link in self.links.values()}
+        workers = {model: self._workers_of(model) for model in models} if self.stranded else {}
+        for flight, deadline in list(self.stranded.items()):
+            if flight not in self.stranded:  # its job has just failed
+                continue
+            if flight.faults >= MOST_FAULTS:
+                error = f"{MOST_FAULTS} groups were lost while they ran this request, so it is not tried again"
+                flight.job.close(ApiError(500, error, code="request_crashed_workers"))
+            elif choice := self._router.route(workers.get(flight.model, []), flight.remainder(), flight.hashes, True):
+                del self.stranded[flight]
+                self.links[choice.worker.hello.id].start(flight, choice)
+                self.metrics.moves.inc()
+            elif models and flight.model not in models:
+                flight.job.close(ApiError(503, "the request's model has been replaced; send the request again"))
+            elif time.monotonic() >= deadline:
+                error = f"the request's group was lost, and none came back in {self._config.resume_seconds:g} s"
+                flight.job.close(ApiError(503, error))
+
+    async def _supervise(self) -> None:
+        """Silence is counted in beats, so a pause of this process is not held against the workers."""
+        while True:
+            await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+            relieved = any(not link.draining for link in _usable(self.links.values()))
+            for link in self.links.values():
+                link.missed += 1
+                if link.missed > self._config.stall_seconds / wire.HEARTBEAT_SECONDS:
+                    link.fault = f"it was silent for {self._config.stall_seconds:g} s"
+                    link.writer.transport.abort()
+                elif link.draining and relieved and not any(each.flights for each in self._group_of(link)):
+                    link.writer.close()  # which lets it stop
+            if not self._settling:
+                self._resume()
+
+    async def _find(self) -> None:
         while True:
             try:
                 for address in await self._discover():
@@ -138,28 +203,69 @@ class Fleet:
                         self._readers[address.id] = asyncio.create_task(self._read(address))
             except Exception as error:  # Serve has no running worker yet, or one is dying
                 logger.debug("No workers were found: %r", error)
-            await asyncio.sleep(3 if self._links else 0.2)
+            for _ in range(10):
+                await asyncio.sleep(DISCOVERY_SECONDS)
+                if not self.links or any(link.draining for link in self.links.values()):
+                    break
+
+    async def _served(self, hello: Hello) -> Served:
+        """Workers bring their model, so a new one needs no new ingress, and two can be served while groups change."""
+
+        def load() -> Served:
+            return Served(locate(hello.source, weights=False), replace(self._config, model=hello.model))
+
+        try:
+            async with self._loading:
+                self._models[hello.model] = served = self._models.get(hello.model) or await asyncio.to_thread(load)
+        except SetupError as error:
+            self._note_fault(hello, f"the ingress cannot load its model: {error}")
+            raise
+        self.last_names = served.names
+        return served
 
     async def _read(self, address: Address) -> None:
-        writer = None
+        writer = link = None
         try:
             with suppress(OSError):
                 reader, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), 5)
                 writer.write(address.secret)
                 async for messages in wire.receive(reader):
-                    if address.id not in self._links:
+                    if not link:
                         view = WorkerView(Hello(*messages.pop(0)), self._router.sightings)
-                        self._links[address.id] = Link(view, writer)
+                        patience = self._config.stall_seconds / wire.HEARTBEAT_SECONDS / 2
+                        link = Connection(view, await self._served(view.hello), writer, patience)
+                        self.links[address.id] = link
                         self.strides |= {view.geometry.unit, *(leaf.stride for leaf in view.geometry.leaves)}
                     for message in messages:
-                        self._links[address.id].take(Frame(*message))
+                        link.take(Frame(*message))
+        except SetupError:
+            if writer:
+                writer.close()
+            await asyncio.sleep(RETRY_SECONDS)
         finally:
             del self._readers[address.id]
             if writer:
                 writer.close()
-            if link := self._links.pop(address.id, None):
-                for job, _ in list(link.jobs.values()):
-                    job.close(ApiError(503, f"worker {address.id} was lost; send the request again"))
+            if link and address.id in self.links:
+                self._lose(link)
+
+
+def _whole(links: Iterable[Connection]) -> list[Connection]:
+    """Those of groups whose every rank is connected and making progress."""
+    well = [link for link in links if not link.trouble]
+    ranks = Counter(link.view.hello.group for link in well)
+    return [link for link in well if ranks[link.view.hello.group] == link.view.hello.group_size]
+
+
+def _usable(links: Iterable[Connection]) -> list[Connection]:
+    """A draining group takes requests only while no other can."""
+    whole = _whole(links)
+    leaving = {link.view.hello.group for link in whole if link.draining}
+    return [link for link in whole if link.view.hello.group not in leaving] or whole
+
+
+def unavailable() -> ApiError:
+    return ApiError(503, "no group of workers can serve just now; try again shortly")
 
 
 def _full() -> ApiError:

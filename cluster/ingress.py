@@ -3,34 +3,40 @@
 import asyncio
 import logging
 import socket
+from contextlib import suppress
 
 import uvicorn
 from fastapi import FastAPI
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from dsv4.cluster.api.guards import access_log
 from dsv4.cluster.api.routes import Api
-from dsv4.cluster.api.served import Served
 from dsv4.cluster.config import Config
 from dsv4.cluster.fleet import Fleet
+from dsv4.cluster.metrics import Families
+from dsv4.cluster.rollout import running_groups
 from dsv4.cluster.wire import Address
-from dsv4.model.source import locate
 from dsv4.worker.network import address_family
+
+JOIN_SECONDS = 15
 
 
 class Ingress:
-    async def __init__(  # type: ignore[misc]
-        self, config: Config, source: str | None, workers: DeploymentHandle, listen: bool
-    ) -> None:
+    async def __init__(self, config: Config, workers: DeploymentHandle, listen: bool) -> None:  # type: ignore[misc]
         """With `listen`, this replica takes the config's port itself, as well as what Serve's proxy sends it."""
 
         async def discover() -> list[Address]:
             replies = await workers.broadcast("address").results_async(timeout_s=5, return_exceptions=True)
             return [reply for reply in replies if isinstance(reply, Address)]
 
-        folder = await asyncio.to_thread(locate, source, weights=False)
-        self._config, served = config, await asyncio.to_thread(Served, folder, config)
-        self._api = Api(Fleet(discover, config.max_waiting, config.routing), served, config)
+        self._config, self._id = config, serve.get_replica_context().replica_id.unique_id
+        self._api = Api(fleet := Fleet(discover, config, self._id), config, self._others_metrics)
+        if not listen and running_groups():  # it may replace an ingress, which goes as soon as this one is up
+            with suppress(TimeoutError):
+                async with asyncio.timeout(JOIN_SECONDS):
+                    while not fleet.serving():
+                        await asyncio.sleep(0.05)
         if config.access_log:
             handler = logging.StreamHandler()
             handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
@@ -46,11 +52,23 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app
 
-    async def ready(self) -> int:
-        """Wait until every worker serves. Returns the longest request that they take."""
-        while len(self._api.fleet.serving()) < self._config.workers:
+    async def ready(self, workers: int) -> int:
+        """Wait until so many workers serve. Returns the longest request that they take."""
+        while len(self._api.fleet.serving()) < workers:
             await asyncio.sleep(0.05)
-        return self._api.fleet.max_model_len()
+        return min(limit for _, limit in self._api.fleet.offers())
+
+    async def own_metrics(self, asker: str) -> Families:
+        return [] if asker == self._id else self._api.fleet.metrics.families()
+
+    async def _others_metrics(self) -> Families:
+        """A scrape reaches any one ingress, and must speak for all."""
+        context = serve.get_replica_context()
+        if context.world_size == 1:
+            return []
+        asked = serve.get_deployment_handle(context.deployment, context.app_name).broadcast("own_metrics", self._id)
+        replies = await asked.results_async(timeout_s=2, return_exceptions=True)
+        return [family for reply in replies if isinstance(reply, list) for family in reply]
 
     async def drain(self) -> None:
         await self._api.drain(self._config.drain_seconds)

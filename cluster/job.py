@@ -1,6 +1,7 @@
 """The requests that one HTTP request placed on workers, and the outputs that it has yet to read."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -20,15 +21,16 @@ class Job:
     """Await `next` for the outputs, and `close` it whatever happens."""
 
     def __init__(self) -> None:
+        self.arrived = time.monotonic()
         self.size, self.worker, self.expected_tokens = 0, "", 0  # the last two are the first request's
-        self._aborts: dict[int, Callable[[], None]] = {}
+        self._aborts: dict[int, Callable[[str], None]] = {}
         self._outputs: deque[tuple[int, Output]] = deque()
         self._backlog = 0
         self._error: ApiError | None = None
         self._arrival: asyncio.Future[None] | None = None
 
-    def add(self, abort: Callable[[], None], worker: str, expected_tokens: int) -> int:
-        """Returns the request's number."""
+    def add(self, abort: Callable[[str], None], worker: str, expected_tokens: int) -> int:
+        """Returns the request's number. `abort` is told the reason."""
         if not self.size:
             self.worker, self.expected_tokens = worker, expected_tokens
         self._aborts[self.size] = abort
@@ -55,15 +57,15 @@ class Job:
         self._backlog -= _weight(output)
         return index, output
 
-    def end(self, index: int) -> None:
+    def end(self, index: int, reason: str = "stop") -> None:
         """Abort one request, unless it has finished."""
         if abort := self._aborts.pop(index, None):
-            abort()
+            abort(reason)
 
     def close(self, error: ApiError | None = None) -> None:
         """Abort what has not finished. `next` raises the error after the outputs that have arrived."""
         for index in list(self._aborts):
-            self.end(index)
+            self.end(index, "error" if error and error.status >= 500 else "abort")
         self._error = self._error or error or ApiError(503, "the request was aborted")
         self._wake()
 

@@ -1,6 +1,5 @@
 """`dsv4 serve`: check the setup, start or join Ray, run the application, and drain it at the end."""
 
-import ipaddress
 import json
 import logging
 import math
@@ -17,7 +16,7 @@ from dataclasses import replace
 from dsv4.cluster.config import Config
 from dsv4.cluster.local_ray import local_ray
 from dsv4.cluster.text import Vocabulary
-from dsv4.model.config import ModelConfig, SetupError
+from dsv4.model.config import SetupError
 from dsv4.model.source import locate
 from dsv4.worker.network import address_family
 
@@ -47,16 +46,16 @@ def serve(config: Config) -> int:
 
     # Whatever can be known to fail does so here, in plain words, before any process starts.
     config = replace(config, port=_free_port(config.host, config.port))
-    model = ModelConfig.from_folder(folder := locate(config.model, weights=False))
-    model.own_experts(0, config.dp_size)
+    model = config.check_model(folder := locate(config.model, weights=False))
     Vocabulary(folder)
     import torch
 
     from dsv4.kernels.ops import Kernels
-    from dsv4.worker.engine import check_setup
+    from dsv4.model.checkpoint import Checkpoint
+    from dsv4.worker.sizing import size_rank
 
     config = config.on_cluster_with(torch.cuda.device_count())
-    check_setup(folder := locate(config.model), config, config.dp_size)
+    size_rank(model, Checkpoint(folder := locate(config.model)).headers, config, config.dp_size).check()
     if config.device == "cpu":  # once here, and not in every worker at the same time
         print("Preparing the CPU kernels; the first time, this takes about half a minute...", flush=True)
         Kernels.for_device(torch.device("cpu"), model.widths)
@@ -95,7 +94,7 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
     from dsv4.cluster.app import LOGGING, application
 
     _interrupt_on_signals()  # Ray has put in its own, which does not drain
-    print(f"Starting {config.groups} group(s) of {config.dp_size} worker(s)...", flush=True)
+    print(f"Starting {config.least_groups} group(s) of {config.dp_size} worker(s)...", flush=True)
     # On one node a proxy has nothing to choose, and Serve's own costs more CPU a token than all the rest.
     listen = own_ray and os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1"
     app = application(config, folder, listen)
@@ -113,7 +112,7 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
             ingress = ray_serve.run(app, name=APP_NAME)
         except RuntimeError as error:
             raise SetupError(f"the workers did not start. {error}") from None
-        _announce(config, min(ingress.broadcast("ready").results()))
+        _announce(config, min(ingress.broadcast("ready", config.workers).results()))
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
         print(f"Draining for up to {config.drain_seconds:g} s; signal again to stop at once.", flush=True)
@@ -126,23 +125,15 @@ def _run(config: Config, folder: str | None, own_ray: bool) -> None:
             ray_serve.delete(APP_NAME)
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _announce(config: Config, max_model_len: int) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
-    body = json.dumps({"model": config.names[0], "prompt": "Hello", "max_tokens": 16})
+    body = json.dumps({"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 200})
     print(f"\nServing {config.names[0]} at {url} (up to {max_model_len:,} tokens a request). Ctrl-C stops it.")
     if config.model is None:
-        print("This is the demo model: its weights are random, so its text is meaningless.")
-    if not config.api_keys and not _is_loopback(config.host):
-        print(f"Warning: {config.host} is not loopback, and no API key is set, so all who reach it can use it.")
+        print("This is the demo model, a toy for trying the cluster.")
+    print(f"Watch it, and try a prompt, at {url}/")
+    config.warn_if_open(config.host)
     key = ' -H "Authorization: Bearer $DSV4_API_KEY"' * bool(config.api_keys)
-    print(
-        f"\n  curl {url}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n", flush=True
-    )
+    command = f"curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    print(f"\n  {command}\n", flush=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,9 +25,8 @@ class LinkServer:
         self._hello, self._submit = hello, submit
         self._secret = secrets.token_bytes(32)
         self._peers: set[_Peer] = set()
-        self._load = Load()
-        self._draining = False
-        self._last_step = 0.0
+        self.load = Load()
+        self.stall, self._draining = "", False
         # A copy of the cache's keys, so that a snapshot need not wait for a step to end.
         self._held: dict[str, dict[bytes, int]] = {leaf.name: {} for leaf in hello.leaves}
 
@@ -39,9 +37,8 @@ class LinkServer:
 
     def publish(self, report: Report) -> None:
         apply_changes(self._held, report.changes)
-        changed = report.changes or report.taken or report.load[:3] != self._load[:3]
-        if report.load != self._load:
-            self._load, self._last_step = report.load, time.monotonic()
+        changed = report.changes or report.taken or report.load[:3] != self.load[:3]
+        self.load = report.load
         outputs = {peer: [output for output in report.outputs if output.id in peer.requests] for peer in self._peers}
         settled = []
         for peer, own in outputs.items():
@@ -57,18 +54,19 @@ class LinkServer:
                 self._send(peer, taken=report.taken, outputs=own, changes=report.changes, settled=settled)
 
     async def drain(self, seconds: float) -> None:
-        """Ask for no more requests, and wait until this rank has none and its group has stopped stepping."""
+        """Wait for the ingresses to leave. Each does once it has nothing on this group, and another to use."""
         self._draining = True
+        self._send_all()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._peers and (any(p.requests for p in self._peers) or time.monotonic() < self._last_step + 1):
-                    self._send_all()
-                    await asyncio.sleep(0.1)
+                while self._peers:
+                    await asyncio.sleep(0.05)
 
-    def close(self) -> None:
+    def close(self, fault: str = "") -> None:
         self._heartbeat.cancel()
         self._server.close()
         for peer in self._peers:
+            self._send(peer, fault=fault)
             peer.writer.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -130,4 +128,4 @@ class LinkServer:
 
     def _send(self, peer: _Peer, **news: Any) -> None:
         peer.frames += 1
-        wire.send(peer.writer, Frame(peer.frames, self._load, draining=self._draining, **news))
+        wire.send(peer.writer, Frame(peer.frames, self.load, draining=self._draining, stall=self.stall, **news))

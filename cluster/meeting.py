@@ -26,7 +26,7 @@ def meeting_place(gang: GangContext, host: str) -> dist.Store:
     if interface := "lo" if loopback else next(interfaces, None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo would take the host name's, often 127.0.1.1
     timeout = timedelta(seconds=MEETING_SECONDS)
-    if loopback:
+    if host in ("127.0.0.1", "::1"):
         # All ranks are on this machine. A TCPStore would ask DNS for the name of the loopback address.
         context = ray.get_runtime_context()
         path = Path(context.get_temp_dir(), context.get_session_name(), f"dsv4-gang-{gang.gang_id}")

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import ray
 from ray import serve
 
+from dsv4.cluster.autoscale import DEMAND, demand
 from dsv4.cluster.config import Config
 from dsv4.cluster.link import LinkServer
+from dsv4.cluster.watchdog import watch
 from dsv4.cluster.wire import Address, Hello
 from dsv4.model.source import locate
 
@@ -34,19 +36,20 @@ class Worker:
 
         shape = engine.cache.geometry
         place = context.replica_id.unique_id, gang.gang_id, gang.rank, gang.world_size, os.getpid()
-        hello = Hello(
-            *place, engine.limits.sequences, engine.max_model_len, shape.leaves, shape.replay, config.prefix_cache
-        )
-        self._failure: Exception | None = None
-        self._drain_seconds = config.drain_seconds
-        self._server = LinkServer(hello, lambda commands: self._engine.submit(commands))
+        room = engine.limits.sequences, engine.max_model_len
+        self._hello = Hello(*place, *room, shape.leaves, shape.replay, config.prefix_cache, config.model, source, host)
+        self._fault, self._drain_seconds = "", config.drain_seconds
+        self._server = LinkServer(self._hello, lambda commands: self._engine.submit(commands))
         self._engine = EngineLoop(
             engine,
             threads,
             report=lambda report: loop.call_soon_threadsafe(self._server.publish, report),
-            failed=lambda error: loop.call_soon_threadsafe(self._fail, error),
+            failed=lambda error: loop.call_soon_threadsafe(self._fail, f"its engine stopped: {error}"),
         )
         self._address = await self._server.listen(host)
+        self._watchdog = asyncio.create_task(
+            watch(self._engine.progress, lambda: engine.group.waiting, config.stall_seconds, self._server, self._fail)
+        )
 
     @staticmethod
     def build_engine(config: Config, source: str | None, gang: GangContext, host: str, threads: int) -> Engine:
@@ -57,6 +60,7 @@ class Worker:
         from dsv4.worker.group import Group
 
         torch.set_num_threads(threads)
+        config.check_model(locate(source, weights=False))  # before the weights are fetched
         folder, group = locate(source), None
         if gang.world_size > 1:
             group = Group(gang.rank, gang.world_size, meeting_place(gang, host), host, pick_device(config))
@@ -69,17 +73,21 @@ class Worker:
 
     async def check_health(self) -> None:
         """A failure here makes Serve restart the whole gang."""
-        if self._failure:
-            raise RuntimeError(f"the engine stopped: {self._failure}")
+        if self._fault:
+            raise RuntimeError(self._fault)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {DEMAND: demand(self._server.load, self._hello.slots)}
 
     async def __del__(self) -> None:
         """Serve awaits this before it ends the replica."""
         if hasattr(self, "_address"):
             await self._server.drain(self._drain_seconds)
 
-    def _fail(self, error: Exception) -> None:
-        self._failure = error
-        self._server.close()
+    def _fail(self, fault: str) -> None:
+        if not self._fault:
+            self._fault = fault[:500]
+            self._server.close(self._fault)
 
 
 def _fair_threads(workers: int) -> int:

@@ -3,15 +3,14 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from dsv4.cluster.config import Policy
 from dsv4.cluster.sightings import Sightings
 from dsv4.cluster.view import Prediction, WorkerView
 from dsv4.cluster.wire import Placement
 from dsv4.worker.messages import Request
 from dsv4.worker.prefix import Hashes, uncount
-
-Policy = Literal["prefix", "round_robin", "least_loaded"]
 
 # Costs are in tokens of prefill.
 MISS_COST = 8
@@ -46,9 +45,11 @@ class Router:
     def has_room(self, worker: WorkerView) -> bool:
         return worker.requests < worker.hello.slots + self.max_waiting
 
-    def route(self, workers: Sequence[WorkerView], request: Request, hashes: Hashes) -> Choice | None:
-        """Place a request on the best worker, and count it there. None if all are full."""
-        free = [at for at, each in enumerate(workers) if self.has_room(each)]
+    def route(
+        self, workers: Sequence[WorkerView], request: Request, hashes: Hashes, admitted: bool = False
+    ) -> Choice | None:
+        """Place a request on the best worker, and count it there. None if all are full, unless it was `admitted`."""
+        free = [at for at, each in enumerate(workers) if self.has_room(each)] or range(len(workers) * admitted)
         if not free:
             return None
         limit = 0 if request.score_prompt else len(request.prompt) - 1
@@ -62,7 +63,8 @@ class Router:
 
         unit, stride = worker.geometry.unit, worker.geometry.coarsest.stride
         keys = hashes.chain(unit)[hit.start // unit :] if worker.hello.caches else []
-        worker.place(placement := Placement(request.id, len(request.prompt) - hit.start, keys))
+        work = len(request.prompt) + len(request.generated) - hit.start
+        worker.place(placement := Placement(request.id, work, keys))
         passed_up = max(max(other.start - hit.start, other.history - hit.history) for other in hits)
         seen = stride * self.sightings.reach(hashes.chain(stride)[: limit // stride]) // unit * unit
         once_cached = max(seen, hit.start + passed_up if passed_up else 0)

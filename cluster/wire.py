@@ -38,6 +38,9 @@ class Hello(NamedTuple):
     leaves: Sequence[Leaf]
     replay: int
     caches: bool = True
+    model: str | None = None  # as the config names it
+    source: str | None = None  # where its files are
+    node: str = ""
 
 
 class Placement(NamedTuple):
@@ -60,6 +63,8 @@ class Frame(NamedTuple):
     settled: Sequence[str] = ()  # those that have their first token now, or have ended
     snapshot: bool = False  # `changes` and `placed` are complete, and replace what was known
     draining: bool = False
+    stall: str = ""  # without progress for a while, it is "stalled", or "waiting" for another rank
+    fault: str = ""  # why this frame is the last
 
 
 def send(writer: asyncio.StreamWriter, message: object) -> None:

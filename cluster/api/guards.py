@@ -18,10 +18,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dsv4.cluster.api import limits
 from dsv4.cluster.errors import ApiError
+from dsv4.cluster.metrics import Metrics
 from dsv4.worker.messages import RequestError
 
 access_log = logging.getLogger("dsv4.access")
-OPEN_PATHS = ("/health",)
+OPEN_PATHS = ("/health", "/")  # the page holds no data, and asks for the key
 OWN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 HUGE_BYTES = 1 << 20
 
@@ -29,8 +30,8 @@ HUGE_BYTES = 1 << 20
 class Guard:
     """ASGI middleware. The log has counts, and never a word of a request or its reply."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
+    def __init__(self, app: ASGIApp, keys: Sequence[str], metrics: Metrics) -> None:
+        self._app, self._keys, self._metrics = app, [key.encode() for key in keys], metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -55,10 +56,9 @@ class Guard:
             await app(scope, receive, send_with_id)
         finally:
             if scope["method"] == "POST" or status == 401:
-                path = getattr(scope.get("route"), "path", "-")
-                line = (
-                    f"{shown} {scope['method']} {path} {state.get('failure', status)} {time.monotonic() - start:.3f}s"
-                )
+                path, status = getattr(scope.get("route"), "path", "-"), state.get("failure", status)
+                self._metrics.answered(path, status)
+                line = f"{shown} {scope['method']} {path} {status} {time.monotonic() - start:.3f}s"
                 if reply := state.get("reply"):
                     line += f" worker={state['worker']} prompt={reply.reuse.prompt_tokens}"
                     line += f" cached={reply.reuse.cached_tokens} generated={reply.generated}"

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from fastapi import Request as HttpRequest
@@ -21,14 +22,18 @@ from dsv4.cluster.api.guards import Bodies, Guard, error_response
 from dsv4.cluster.api.messages import CountBody, MessagesBody
 from dsv4.cluster.api.reply import EventStream, Prepared, whole_response
 from dsv4.cluster.api.responses import ResponsesBody
-from dsv4.cluster.api.served import Served
+from dsv4.cluster.api.served import Served, check_name
 from dsv4.cluster.config import Config
+from dsv4.cluster.connection import UNWELL
 from dsv4.cluster.errors import ApiError
-from dsv4.cluster.fleet import Fleet
+from dsv4.cluster.fleet import Fleet, Offer, unavailable
 from dsv4.cluster.job import Job
+from dsv4.cluster.metrics import CONTENT_TYPE, Families, render, worker_families
+from dsv4.cluster.page import page
 from dsv4.worker.messages import RequestError
 from dsv4.worker.prefix import Hashes
 
+T = TypeVar("T")
 Generating = type[CompletionBody | ChatBody | ResponsesBody | MessagesBody]
 Handler = Callable[[HttpRequest], Awaitable[Response]]
 
@@ -47,13 +52,16 @@ SCHEMAS = "#/components/schemas/"
 
 
 class Api:
-    def __init__(self, fleet: Fleet, served: Served, config: Config) -> None:
-        self.fleet, self._served, self._config = fleet, served, config
+    def __init__(self, fleet: Fleet, config: Config, peers: Callable[[], Awaitable[Families]] | None = None) -> None:
+        """`peers` gives the metrics that the other ingresses have measured."""
+        self.fleet, self._config, self._peers = fleet, config, peers
         self._created, self._draining, self._bodies = int(time.time()), False, Bodies()
         self.app = app = FastAPI(title="dsv4-serve", docs_url=None, redoc_url=None, redirect_slashes=False)
         app.get("/health")(self.health)
         app.head("/health", include_in_schema=False)(self.health)
         app.get("/status")(self.status)
+        app.get("/metrics", response_class=Response)(self.metrics)
+        app.get("/", include_in_schema=False)(page)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.post("/flush_cache")(self.flush_cache)
@@ -70,24 +78,37 @@ class Api:
         ]
         for error in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(error, error_response)
-        app.add_middleware(Guard, keys=config.api_keys)
+        app.add_middleware(Guard, keys=config.api_keys, metrics=fleet.metrics)
 
-    async def health(self) -> dict[str, str]:
-        self._check_open()
-        return {"status": "ok"}
+    async def health(self) -> Json:
+        unwell = {worker["id"]: worker["state"] for worker in self.fleet.status() if worker["state"] in UNWELL}
+        try:
+            self._check_open()
+        except ApiError as error:
+            causes = "".join(f"; worker {name} is {state}" for name, state in unwell.items())
+            raise ApiError(503, f"{error}{causes}") from None
+        return {"status": "ok"} | ({"unhealthy": unwell} if unwell else {})
 
-    async def status(self) -> dict[str, Any]:
-        return {"model": self._served.names[0], "draining": self._draining, "workers": self.fleet.status()}
+    async def status(self) -> Json:
+        fleet = self.fleet
+        cluster = {"model": self._names()[0], "draining": self._draining, "paused": len(fleet.stranded)}
+        return cluster | {"workers": fleet.status(), "faults": list(fleet.faults)}
+
+    async def metrics(self) -> Response:
+        own = self.fleet.metrics.families(), worker_families(self.fleet.links.values())
+        return Response(render(*own, await self._peers() if self._peers else []), media_type=CONTENT_TYPE)
 
     async def flush_cache(self) -> dict[str, list[str]]:
         return {"flushed": await self.fleet.flush()}
 
-    async def models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self.model(name) for name in self._served.names]}
+    async def models(self) -> Json:
+        return {"object": "list", "data": [await self.model(name) for name in self._names()]}
 
-    async def model(self, name: str) -> dict[str, Any]:
-        card = {"id": self._served.name(name), "object": "model", "created": self._created, "owned_by": "dsv4-serve"}
-        return card | {"max_model_len": self.fleet.max_model_len() if self.fleet.serving() else None}
+    async def model(self, name: str) -> Json:
+        check_name(name, self._names())
+        limit = min((limit for served, limit in self.fleet.offers() if name in served.names), default=None)
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "dsv4-serve"}
+        return card | {"max_model_len": limit}
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, give the running ones `seconds`, and then end them with an error."""
@@ -102,11 +123,13 @@ class Api:
 
     def _generating(self, kind: Generating) -> Handler:
         async def generate(http: HttpRequest) -> Response:
+            job = Job()
             async with self._bodies.read(http) as data:
-                limit = self._check_open()
+                offers = self._check_open()
                 self.fleet.check_room()
-                prepared, hashes = await asyncio.to_thread(self._prepare, kind, data, http.state.id, limit)
-            job = await self._submit(prepared, hashes)
+                prepare = partial(self._prepare, kind, data, http.state.id)
+                served, prepared, hashes = await asyncio.to_thread(_with_first_that_serves, offers, prepare)
+            await self._submit(job, served, prepared, hashes)
             http.state.reply, http.state.worker = prepared.reply, job.worker
             if prepared.stream:
                 return EventStream(prepared.reply, job, self._config.keep_alive_seconds)
@@ -117,40 +140,61 @@ class Api:
     def _counting(self, function: Callable[[Served, bytes, int], Json]) -> Handler:
         async def count(http: HttpRequest) -> Response:
             async with self._bodies.read(http) as data:
-                limit = self._check_open()
-                text = await asyncio.to_thread(lambda: encode(function(self._served, data, limit)))
+
+                def answer(served: Served, limit: int) -> str:
+                    return encode(function(served, data, limit))
+
+                text = await asyncio.to_thread(_with_first_that_serves, self._check_open(), answer)
             return Response(text, media_type="application/json")
 
         return count
 
-    def _check_open(self) -> int:
-        """Raise 503 unless a request could be served. Returns the longest that may be."""
+    def _names(self) -> list[str]:
+        names = [name for served, _ in self.fleet.offers() for name in served.names]
+        return list(dict.fromkeys(names)) or self.fleet.last_names
+
+    def _check_open(self) -> list[Offer]:
+        """Raise 503 unless a request could be served."""
         if self._draining:
             raise ApiError(503, "the server is shutting down")
-        return self.fleet.max_model_len()
+        if not (offers := self.fleet.offers()):
+            raise unavailable()
+        return offers
 
-    def _prepare(self, kind: Generating, data: bytes, request_id: str, limit: int) -> tuple[Prepared, list[Hashes]]:
-        prepared, hashes = kind.parse(data).prepare(self._served, request_id, limit), []
+    def _prepare(
+        self, kind: Generating, data: bytes, request_id: str, served: Served, limit: int
+    ) -> tuple[Served, Prepared, list[Hashes]]:
+        prepared, hashes = kind.parse(data).prepare(served, request_id, limit), []
         for draws in prepared.draws:
-            self._served.check(draws, limit)
+            served.check(draws, limit)
             hashes.append(Hashes(draws[0].prompt, draws[0].cache_salt))
             for stride in self.fleet.strides:
                 hashes[-1].chain(stride)
-        return prepared, hashes
+        return served, prepared, hashes
 
-    async def _submit(self, prepared: Prepared, hashes: list[Hashes]) -> Job:
+    async def _submit(self, job: Job, served: Served, prepared: Prepared, hashes: list[Hashes]) -> None:
         """Place every choice, or none."""
         if sum(map(len, prepared.draws)) > (capacity := self.fleet.capacity()):
             raise ApiError(400, f"there are more choices than this cluster can run and queue, {capacity}", "n")
-        job = Job()
         try:
             for draws, own in zip(prepared.draws, hashes, strict=True):
                 for request in draws:
                     if job.size:
                         await asyncio.sleep(0)
-                    self._check_open()
-                    self.fleet.submit(job, request, own)
+                    if self._draining:
+                        raise ApiError(503, "the server is shutting down")
+                    self.fleet.submit(job, request, own, served.model)
         except BaseException:
             job.close()
             raise
-        return job
+
+
+def _with_first_that_serves(offers: list[Offer], work: Callable[[Served, int], T]) -> T:
+    """There are several models only while one replaces another. A body that names none of them gets the last's 404."""
+    for offer in offers[:-1]:
+        try:
+            return work(*offer)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+    return work(*offers[-1])

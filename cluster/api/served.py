@@ -8,7 +8,7 @@ from dsv4.cluster.api.prompts import Prompts
 from dsv4.cluster.config import Config
 from dsv4.cluster.errors import ApiError
 from dsv4.cluster.text import Vocabulary
-from dsv4.model.config import ModelConfig, read_json
+from dsv4.model.config import ModelConfig, is_dspark, read_json
 from dsv4.worker.grammars import Grammars
 from dsv4.worker.messages import Request, RequestError
 
@@ -17,15 +17,14 @@ class Served:
     def __init__(self, folder: Path, config: Config) -> None:
         model, release = ModelConfig.from_folder(folder), config.reasoning_levels
         if release == "auto":
-            release = "0731" if any(key.startswith("dspark_") for key in read_json(folder / "config.json")) else "april"
-        self.names, self.vocab_size = config.names, model.vocab_size
+            release = "0731" if is_dspark(read_json(folder / "config.json")) else "april"
+        self.model, self.names, self.vocab_size = config.model, config.names, model.vocab_size
         self.vocabulary, self.prompts = Vocabulary(folder), Prompts(folder, release, config.thinking)
         self._grammars = Grammars(folder, model)
 
     def name(self, asked: str | None) -> str:
-        if asked is not None and asked not in self.names:
-            message = f"the model {asked[:200]!r} is not served here; use {' or '.join(map(repr, self.names))}"
-            raise ApiError(404, message, "model", "model_not_found")
+        if asked is not None:
+            check_name(asked, self.names)
         return asked or self.names[0]
 
     def check_length(self, text: str, limit: int, param: str = "prompt") -> None:
@@ -59,6 +58,12 @@ class Served:
         """Raise what a worker would, while the status line can still say so. The requests are draws of one prompt."""
         requests[0].check(self.vocab_size, max_model_len)
         self._compiled(requests[0].grammar)
+
+
+def check_name(asked: str, names: Sequence[str]) -> None:
+    if asked not in names:
+        message = f"the model {asked[:200]!r} is not served here; use {' or '.join(map(repr, names))}"
+        raise ApiError(404, message, "model", "model_not_found")
 
 
 def too_long(limit: int, param: str = "prompt") -> RequestError:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from dsv4.cluster.bench.trace import Trace
 from dsv4.cluster.bench.workloads import require_positive
-from dsv4.cluster.config import Config, parse_config, read_config_file
+from dsv4.cluster.config import Policy, parse_config, read_config_file
 from dsv4.cluster.outputs import check_outputs, write
 from dsv4.model.config import SetupError
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, nargs="+", metavar="N", help="default: 8")
     add("--memory-gb", type=float, nargs="+", metavar="GB", help="each one's cache (default: 16; with --plot, 4 to 32)")
     add("--host-gb", type=float, nargs="+", metavar="GB", help="each one's host tier (default: 0)")
-    add("--routing", nargs="+", choices=get_args(Config.__annotations__["routing"]), help="default: prefix")
+    add("--routing", nargs="+", choices=get_args(Policy), help="default: prefix")
 
     add = parser.add_argument_group("worker").add_argument
     add("--model", help="whose byte sizes: flash (the default), pro, a folder or a Hugging Face id")

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from dsv4.cluster.bench.workloads import Conversation, Piece
-from dsv4.cluster.router import Policy, Router
+from dsv4.cluster.config import Policy
+from dsv4.cluster.router import Router
 from dsv4.cluster.simulate.worker import Worker
 from dsv4.worker.memory import CachePlan, Limits
 from dsv4.worker.messages import Request, Reuse

@@ -14,13 +14,11 @@ import psutil
 from tqdm import tqdm
 
 from dsv4.cluster.bench.workloads import Conversation
-from dsv4.cluster.config import Config
-from dsv4.cluster.router import Policy
+from dsv4.cluster.config import Config, Policy
 from dsv4.cluster.simulate.command import GB
 from dsv4.cluster.simulate.run import Cluster, Outcome, replay, reuse_limit
-from dsv4.model.config import ModelConfig, SetupError
-from dsv4.model.demo import CONFIG
-from dsv4.model.source import locate
+from dsv4.model.config import ModelConfig, SetupError, read_json
+from dsv4.model.source import DEMO, locate
 from dsv4.worker import memory
 
 # Only what decides a cache's size.
@@ -48,7 +46,7 @@ class Sweep:
 
     def run(self, trace: Sequence[Conversation], progress: bool) -> dict[str, Any]:
         if self.model in MODELS:
-            model = ModelConfig.from_dict(CONFIG | MODELS[self.model])
+            model = ModelConfig.from_dict(read_json(DEMO / "config.json") | MODELS[self.model])
         else:
             model = ModelConfig.from_folder(locate(self.model, weights=False))
         axes = {name: dict.fromkeys(getattr(self, name)) for name in ("routing", "workers", "host_gb", "memory_gb")}

@@ -17,7 +17,6 @@ import uvicorn
 from aiohttp import web
 
 from dsv4.cluster.api.routes import Api
-from dsv4.cluster.api.served import Served
 from dsv4.cluster.bench import command
 from dsv4.cluster.bench.client import Result, base_url
 from dsv4.cluster.bench.report import Tally, distribution
@@ -31,7 +30,6 @@ from dsv4.cluster.fleet import Fleet
 from dsv4.cluster.link import LinkServer
 from dsv4.cluster.wire import Hello
 from dsv4.model.config import SetupError
-from dsv4.model.demo import write_demo
 from dsv4.worker.messages import Output, Report, Request, Reuse
 from dsv4.worker.prefix import Leaf
 
@@ -355,8 +353,7 @@ def test_addresses(server):
             measure(f"127.0.0.1:{closed.getsockname()[1]}", Random())
 
 
-def test_against_the_real_routes(tmp_path):
-    write_demo(tmp_path, weights=False)
+def test_against_the_real_routes():
     prompts, reply = [], [200, 201, 70]  # the first is part of a character, so its chunk has no text
 
     async def scenario():
@@ -373,8 +370,8 @@ def test_against_the_real_routes(tmp_path):
             return [address]
 
         link = LinkServer(Hello("w", "g", 0, 1, 0, 4, 100, (Leaf("swa", 128, 1), Leaf("c4", 128)), 512), engine)
-        address, fleet = await link.listen("127.0.0.1"), Fleet(discover, 0)
-        http = uvicorn.Server(uvicorn.Config(Api(fleet, Served(tmp_path, Config()), Config()).app, log_config=None))
+        address, fleet = await link.listen("127.0.0.1"), Fleet(discover, Config())
+        http = uvicorn.Server(uvicorn.Config(Api(fleet, Config()).app, log_config=None))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url, serving = f"127.0.0.1:{listener.getsockname()[1]}", asyncio.create_task(http.serve([listener]))
             async with asyncio.timeout(20):

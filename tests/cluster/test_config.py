@@ -30,7 +30,7 @@ def test_files_from_any_editor(tmp_path, encoding):
         ("kv_layout: joined", "kv_layout is 'joined': should be 'split' or 'unified'"),
         ("c4_stride: 100", "a multiple of 128"),
         ("{precision: float32, kv_format: fp8}", "rounds no cache row"),
-        ("speculative_tokens: 2", "no drafter"),
+        ("speculative_tokens: 8", "at most 7"),
         ("- a", "`key: value` lines"),
         ("a: [", "cannot read"),
     ],

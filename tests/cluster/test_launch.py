@@ -1,11 +1,11 @@
 import ipaddress
+import json
 import os
 import re
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -14,6 +14,11 @@ import psutil
 import pytest
 from harness import ROOT
 from servers import DSV4, Server, events, is_alive, wait_for
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+WEATHER = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
+SPECULATING = [f"--dp-size 2 --speculative-tokens {drafts}" for drafts in (1, 3)]
+FIXED = {"speculation": "fixed"}  # or random weights would soon stop drafting
 
 
 def install_outside_the_checkout(folder, source):
@@ -40,11 +45,14 @@ def install_outside_the_checkout(folder, source):
 )
 def test_the_installed_demo_answers_then_drains_and_leaves_no_process(tmp_path, source, number):
     with Server(command=[install_outside_the_checkout(tmp_path, source)]) as server:
-        assert "its text is meaningless" in server.log and len(server.workers()) == 2
+        assert "a toy" in server.log and len(server.workers()) == 2
         curl = re.search(r"curl .*", server.log)[0]
-        assert '"text_completion"' in subprocess.check_output(curl, shell=True, text=True)
-        reply = server.openai.completions.create(model="demo", prompt="Hello", max_tokens=5, temperature=0)
-        assert reply.usage.prompt_tokens == 5 and reply.choices[0].text
+        assert "I am a tiny DeepSeek-V4" in subprocess.check_output(curl, shell=True, text=True)
+        asked = {"model": "demo", "messages": [{"role": "user", "content": "What is the weather in Oslo?"}]}
+        (call,) = (
+            server.openai.chat.completions.create(**asked, tools=[WEATHER], temperature=0).choices[0].message.tool_calls
+        )
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
 
         started = psutil.Process(server.process.pid).children(recursive=True)
         stream = server.stream("Hello", max_tokens=600)
@@ -71,35 +79,6 @@ def test_a_local_cluster_contacts_nothing_outside(tmp_path):
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback and port != "53", (host, port)
 
 
-HEAD = """
-import os, sys
-from dsv4.cluster.local_ray import local_ray
-with local_ray(0):
-    import ray
-    print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-    sys.stdin.readline()
-    from ray import serve
-    print("apps:", list(serve.status().applications), flush=True)
-    import yaml
-    from dsv4.cluster.app import build
-    from ray.serve.schema import ServeDeploySchema
-    (app,) = ServeDeploySchema(**yaml.safe_load(open(sys.argv[1]))).applications
-    print("built:", app.import_path, type(build(app.args)).__name__)
-"""
-
-
-def test_joining_a_cluster_leaves_it_running(mini):
-    command = [sys.executable, "-c", HEAD, ROOT / "deploy/serve.yaml"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as head:
-        address, token = head.stdout.readline().split()
-        env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        with Server(mini, "--ray-address", address, env=env) as server:
-            server.check_parity(mini, "--native", "--max-len", "900")
-            assert server.workers()[0]["pid"] in [p.pid for p in psutil.Process(head.pid).children(recursive=True)]
-        output = head.communicate("\n", 120)[0]
-    assert "apps: []" in output and "built: dsv4.cluster.app:build Application" in output
-
-
 def test_what_cannot_work_is_refused_before_ray_starts(mini, tmp_path):
     (shutil.copytree(mini, tmp_path / "cut") / "model-00001-of-00002.safetensors").write_bytes(b"")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -114,8 +93,9 @@ def test_what_cannot_work_is_refused_before_ray_starts(mini, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--dp-size 1", "--dp-size 2", "--groups 2 --dp-size 2", "native"])
+@pytest.mark.parametrize("flags", ["--dp-size 1", "--dp-size 2", "--groups 2 --dp-size 2", "native", *SPECULATING])
 def test_whole_parity(mini, flags):
     native = flags == "native"
-    with Server(mini, *[] if native else [*flags.split(), "--precision", "float32"]) as server:
+    with Server(mini, *[] if native else [*flags.split(), "--precision", "float32"], config=FIXED) as server:
         server.check_parity(mini, *["--native"] * native)
+        assert bool(server.metric("vllm:spec_decode_num_drafts_total")) == (flags in SPECULATING)

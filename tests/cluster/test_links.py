@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from dsv4.cluster import wire
+from dsv4.cluster.config import Config
 from dsv4.cluster.errors import ApiError
 from dsv4.cluster.fleet import Fleet
 from dsv4.cluster.job import Job
@@ -41,7 +42,7 @@ def test_links_need_the_secret_resync_and_free_what_a_lost_peer_asked_for(monkey
         async def discover():
             return known
 
-        fleet = Fleet(discover, 0)
+        fleet = Fleet(discover, Config(max_waiting=0))
         await until(fleet.status)
         with pytest.raises(ApiError, match="no group"):  # half a group cannot serve
             submit(fleet, Request("r", tokens))
@@ -57,10 +58,8 @@ def test_links_need_the_secret_resync_and_free_what_a_lost_peer_asked_for(monkey
         assert job.worker == "w1"
         await until(lambda: commands)
         servers[1].close()
-        with pytest.raises(ApiError, match="w1 was lost"):
-            await job.next()
         await until(lambda: commands[-1] == "r")
-        assert not fleet.serving()
+        await until(lambda: fleet.stranded and not fleet.serving())
 
     asyncio.run(scenario())
 
@@ -75,7 +74,7 @@ def test_ingresses_see_each_others_placements_and_a_flush_waits_for_every_worker
             return addresses
 
         async def joined():
-            fleet = Fleet(discover, 0)
+            fleet = Fleet(discover, Config(max_waiting=0))
             await until(lambda: len(fleet.serving()) == 2)
             return fleet
 

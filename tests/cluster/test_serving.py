@@ -2,23 +2,30 @@
 
 import json
 import os
+import random
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlparse
 
-import openai
+import psutil
 import pytest
+from browser import CHROMIUM, browser_page, expect
 from harness import CASES, DATA, assert_close, prompt
-from servers import Server, events, wait_for
+from servers import Server, events, is_alive, wait_for
 from tokenizers import Tokenizer
+from traffic import Traffic, said
 
+from dsv4.cluster.cli import main
+
+MOVED = "dsv4:requests_moved_total"
 TOKENIZER = Tokenizer.from_file(str(DATA / "tokenizer.json"))
 
 
 @pytest.fixture(scope="module")
 def server(mini):
-    config = {"served_model_names": ["mini"], "max_num_seqs": 4, "max_waiting": 1}
+    config = {"served_model_names": ["mini"], "max_num_seqs": 4, "max_waiting": 1, "stall_seconds": 8}
     with Server(mini, "--groups", 2, "--dp-size", 2, "--precision", "float32", config=config) as server:
         yield server
 
@@ -145,17 +152,63 @@ def test_past_the_queues_bound_comes_429(server):
     wait_for(lambda: not server.requests())
 
 
-def test_a_lost_rank_fails_only_its_groups_requests_and_is_replaced(server):
-    stream, before = server.stream("a", max_tokens=100_000), server.workers()
-    own = next(worker for worker in before if worker["id"] == stream.headers["x-dsv4-worker"])
-    peer = next(worker for worker in before if worker["group"] == own["group"] and worker is not own)
-    os.kill(peer["pid"], signal.SIGKILL)
-    assert "was lost" in events(stream)[-1]["error"]["message"]
+def test_metrics_count_what_was_served(server):
+    names = ["vllm:" + name for name in ("prompt_tokens_total", "prefix_cache_hits_total", "generation_tokens_total")]
+    names += [f"vllm:{name}_seconds_count" for name in ("time_to_first_token", "inter_token_latency")]
 
-    assert server.open("/health").status == 200
-    assert server.complete(CASES["len-5"]["prompt"])[0]["choices"][0]["token_ids"] == CASES["len-5"]["tokens"][:16]
-    wait_for(lambda: sum(worker["healthy"] for worker in server.workers()) == 4, 180)
-    survivors = {worker["pid"] for worker in before if worker["group"] != own["group"]}
-    assert {worker["pid"] for worker in server.workers()} & {worker["pid"] for worker in before} == survivors
-    with pytest.raises(openai.NotFoundError):
-        server.openai.completions.create(model="other", prompt="a")
+    def totals():
+        return [*map(server.metric, names), server.metric("vllm:request_success_total", finished_reason="length")]
+
+    wait_for(lambda: not server.requests())
+    before = totals()
+    for _ in range(2):
+        server.complete(prompt(300, "metrics"), max_tokens=5)
+    assert [new - old for new, old in zip(totals(), before, strict=True)] == [600, 256, 10, 2, 8, 2]
+    assert server.metric("dsv4:busiest_rank_tokens_total") > server.metric("dsv4:computed_tokens_total")
+    assert all(server.metric("dsv4:steps_total", kind=kind) for kind in ("replayed", "eager"))
+    held, filled = (server.metric("dsv4:cache_usage_ratio", leaf="c4", holder=who) for who in ("running", "all"))
+    assert held == 0 < filled
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+def test_the_page_shows_the_workers_and_tries_a_prompt(server):
+    with browser_page(server.url) as page:
+        expect(page.locator("#summary")).to_have_text("2 groups serving")
+        assert page.locator("#workers td:nth-child(3)").all_inner_texts() == [each["id"] for each in server.workers()]
+        page.fill("#prompt", text := "A prompt of several blocks. " * 30)
+        page.uncheck("#chat")
+        _, home = server.complete(text)
+        page.click("#send")
+        expect(page.locator("#answer")).not_to_be_empty()
+        expect(page.locator("#workers .chosen td:nth-child(3)")).to_have_text(home)
+        for chart in (0, 2, 3):
+            expect(page.locator("#charts path").nth(chart)).to_have_attribute("d", re.compile(r"L[\d.]+,(?!60)"))
+    wait_for(lambda: not server.requests())
+
+
+@pytest.mark.parametrize(("kills", "freezes"), [(1, 1), pytest.param(10, 2, marks=pytest.mark.slow)])
+def test_streams_outlive_killed_and_frozen_ranks(server, capsys, kills, freezes):
+    rng, restarts = random.Random(0), server.metric("dsv4:group_restarts_total")
+    ask = {"prompt": prompt(200, "witness"), "max_tokens": 150, "temperature": 1, "seed": 1}
+    text = said(server.stream(**ask))
+    with Traffic(server, streams=3) as traffic:
+        for number in [signal.SIGKILL] * kills + [signal.SIGSTOP] * freezes:
+            before, workers, witness = server.healthy(), server.workers(), server.stream(**ask)
+            group = next(each["group"] for each in workers if each["id"] == witness.headers["x-dsv4-worker"])
+            victim, moved = rng.choice([each for each in workers if each["group"] == group]), server.metric(MOVED)
+            witness.peek(1)
+            os.kill(victim["pid"], number)
+            if number == signal.SIGSTOP:
+                named = traffic.wait(lambda: json.load(server.open("/health")).get("unhealthy"), 10)
+                assert group not in server.healthy() and (victim["id"] in named or "waiting" in named.values())
+                assert main(["status", server.url]) == 1
+            assert said(witness) == text and server.metric(MOVED) > moved
+            assert json.load(server.open("/status"))["faults"][-1]["worker"] == victim["id"]
+            traffic.wait(lambda: len(server.healthy()) == 2 and len(server.workers()) == 4)
+            assert not any(psutil.pid_exists(pid) and is_alive(psutil.Process(pid)) for pid in before.pop(group))
+            assert before.items() < server.healthy().items()
+            traffic.wait_for_more()
+    assert server.metric("dsv4:group_restarts_total") == restarts + kills + freezes
+    capsys.readouterr()
+    assert main(["status", server.url]) == 0
+    assert "2 group(s) serving" in (table := capsys.readouterr().out) and table.count("  serving  ") == 4

@@ -78,9 +78,10 @@ class Scripted(Client):
             await asyncio.sleep(0)
 
     async def serve(self, listener):
-        self.link = LinkServer(Hello("w", "g", 0, 1, 0, 4, 200_000, [Leaf("kv", 128)], 0), self.submit)
+        hello = Hello("w", "g", 0, 1, 0, 4, 200_000, [Leaf("kv", 128)], 0, model=CONFIG.model, source=str(DATA))
+        self.link = LinkServer(hello, self.submit)
         address = await self.link.listen("127.0.0.1")
-        self.api = Api(Fleet(lambda: asyncio.sleep(0, [address]), CONFIG.max_waiting), self.served, CONFIG)
+        self.api = Api(Fleet(lambda: asyncio.sleep(0, [address]), CONFIG), CONFIG)
         self.server = uvicorn.Server(uvicorn.Config(self.api.app, log_level="error", lifespan="off"))
         await self.server.serve([listener])
 

@@ -17,15 +17,16 @@ import anthropic
 import openai
 import psutil
 from harness import ROOT
+from prometheus_client.parser import text_string_to_metric_families
 
 DSV4 = str(Path(sys.executable).with_name("dsv4"))
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
@@ -38,6 +39,9 @@ def is_alive(process):
 class Client:
     key = None
 
+    def __init__(self, url):
+        self.url = url
+
     def open(self, path, body=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = ({"x-api-key": self.key} if self.key else {}) if headers is None else headers
@@ -45,6 +49,45 @@ class Client:
             return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=300)
         except urllib.error.HTTPError as error:
             return error
+
+    def complete(self, prompt, **options):
+        """The reply's JSON, and its worker."""
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, "ignore_eos": True} | options
+        with self.open("/v1/completions", body) as reply:
+            content = json.load(reply)
+            assert reply.status == 200, content
+            return content, reply.headers["x-dsv4-worker"]
+
+    def stream(self, prompt, **options):
+        return self.open("/v1/completions", {"prompt": prompt, "stream": True, "ignore_eos": True} | options)
+
+    def tokens(self, text):
+        return json.load(self.open("/tokenize", {"prompt": text}))["tokens"]
+
+    def workers(self):
+        return json.load(self.open("/status"))["workers"]
+
+    def healthy(self):
+        """The processes of the workers that serve, by group; none while the server does not answer."""
+        groups = {}
+        with suppress(OSError, ValueError, KeyError):
+            for worker in (worker for worker in self.workers() if worker["state"] == "serving"):
+                groups.setdefault(worker["group"], []).append(worker["pid"])
+        return groups
+
+    def metric(self, name, **labels):
+        """The sum of the samples that match."""
+        families = text_string_to_metric_families(self.open("/metrics").read().decode())
+        samples = [each for family in families for each in family.samples if each.name == name]
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    def requests(self):
+        return sum(worker["running"] + worker["waiting"] for worker in self.workers())
+
+    def check_parity(self, folder, *flags):
+        command = [sys.executable, ROOT / "tools/check_parity.py", self.url, folder, *flags]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert (result.returncode, result.stdout.split(", ")[-1].strip()) == (0, "0 faults"), result
 
 
 class Server(Client):
@@ -88,31 +131,6 @@ class Server(Client):
     @property
     def log(self):
         return self._log.read_text()
-
-    def complete(self, prompt, **options):
-        """The reply's JSON, and its worker."""
-        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, "ignore_eos": True} | options
-        with self.open("/v1/completions", body) as reply:
-            content = json.load(reply)
-            assert reply.status == 200, content
-            return content, reply.headers["x-dsv4-worker"]
-
-    def stream(self, prompt, **options):
-        return self.open("/v1/completions", {"prompt": prompt, "stream": True, "ignore_eos": True} | options)
-
-    def tokens(self, text):
-        return json.load(self.open("/tokenize", {"prompt": text}))["tokens"]
-
-    def workers(self):
-        return json.load(self.open("/status"))["workers"]
-
-    def requests(self):
-        return sum(worker["running"] + worker["waiting"] for worker in self.workers())
-
-    def check_parity(self, folder, *flags):
-        command = [sys.executable, ROOT / "tools/check_parity.py", self.url, folder, *flags]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert (result.returncode, result.stdout.split(", ")[-1].strip()) == (0, "0 faults"), result
 
 
 def events(reply):
