@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve cpu-kernels test test-slow lint links bench
+.PHONY: install serve cpu-kernels test test-slow test-soak test-ray-up lint links bench
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[test]'
+	$(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e '.[test]'
 	touch $@
 
 serve: install
@@ -23,11 +23,19 @@ test: cpu-kernels
 test-slow: install
 	$(BIN)/pytest -m slow
 
+test-soak: cpu-kernels
+	$(BIN)/pytest -m soak -s
+
+# `ray up` and `ray down` end processes by name, so this runs in namespaces of its own.
+test-ray-up: cpu-kernels
+	tools/loopback-only $(BIN)/pytest -m ray_up
+
 lint: install links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=.links $(BIN)/mypy -p dsv4
 	MYPYPATH=.links:benchmarks $(BIN)/mypy benchmarks
+	MYPYPATH=.links:training $(BIN)/mypy training
 
 # The four folders as the package `dsv4`: for mypy, and for PYTHONPATH where nothing can be installed.
 links:
@@ -35,4 +43,4 @@ links:
 	for folder in cluster worker model kernels; do ln -sfn ../../$$folder .links/dsv4/$$folder; done
 
 bench: install
-	for name in engines serving overhead host context ranks routing affinity; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in engines serving overhead host context ranks routing affinity speculation; do $(BIN)/python benchmarks/$$name.py || exit; done
