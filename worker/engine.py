@@ -183,8 +183,8 @@ class Engine:
         return Output(request.id, [token], logprobs, finish=finish, reuse=reuse)
 
     def _cache_budget(self, settings: EngineSettings) -> int:
-        if settings.cache_mb or self.device.type != "cuda":
-            return (settings.cache_mb or memory.CPU_CACHE_MB) * memory.MB
+        if given := memory.given_cache_bytes(settings, self.device.type == "cuda"):
+            return given
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         return memory.gpu_cache_bytes(self.config, settings, self.group.size, free, total)

@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from dsv4.kernels.ops import SCORE_BYTES
 from dsv4.kernels.rows import RowFormat
 from dsv4.model.cache import C4, C128, STAGED_TOKENS, SWA, CacheSpec
 from dsv4.model.config import ModelConfig, SetupError
+from dsv4.model.weights import activation_dtype
 from dsv4.worker.prefix import Geometry, Leaf
 from dsv4.worker.settings import EngineSettings
 from dsv4.worker.tiers import Capacity
@@ -146,9 +149,14 @@ def plan_cache(
 
 
 def gpu_scratch_bytes(config: ModelConfig, settings: EngineSettings, dp_size: int) -> int:
-    limits, activation_bytes = Limits.of(settings, on_gpu=True), 2 if settings.precision == "native" else 4
+    limits, dtype = Limits.of(settings, on_gpu=True), activation_dtype(torch.device("cuda"), settings.precision)
     staging = host_scratch_bytes(config, cache_spec(config, settings), limits, settings.host_cache_mb)
-    return scratch_bytes(config, limits, dp_size, activation_bytes) + staging
+    return scratch_bytes(config, limits, dp_size, dtype.itemsize) + staging
+
+
+def given_cache_bytes(settings: EngineSettings, on_gpu: bool) -> int | None:
+    """None where the cache takes what is left of a GPU."""
+    return None if on_gpu and not settings.cache_mb else (settings.cache_mb or CPU_CACHE_MB) * MB
 
 
 def gpu_cache_bytes(config: ModelConfig, settings: EngineSettings, dp_size: int, free: int, total: int) -> int:

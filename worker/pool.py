@@ -30,6 +30,11 @@ class BlockPool:
     def available(self) -> int:
         return self.unused - self.reserved
 
+    @property
+    def used(self) -> float:
+        """The share that running requests hold."""
+        return 1 - self.available / self.size
+
     def blocks(self, entry: int) -> list[int]:
         return self._wide.get(entry) or [entry]
 

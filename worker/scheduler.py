@@ -97,7 +97,7 @@ class Scheduler:
 
     def load(self) -> Load:
         left = sum(each.length - each.computed - 1 for each in self.sequences.values())
-        used = max(1 - pool.available / pool.size for pool in self.cache.tiers.pools.values())
+        used = max(pool.used for pool in self.cache.tiers.pools.values())
         return Load(
             len(self.running), len(self.waiting), left, used, self.computed_tokens, self.reuse, self.preemptions
         )

@@ -28,10 +28,9 @@ class Sizing:
     cache: int
     plan: memory.CachePlan | SetupError
 
-    def check(self) -> memory.CachePlan:
+    def check(self) -> None:
         if isinstance(self.plan, SetupError):
             raise self.plan
-        return self.plan
 
 
 def size_rank(
@@ -52,9 +51,8 @@ def size_rank(
         Model(config, weights, Kernels.for_device(meta), group, drafts=settings.speculative_tokens > 0)
     spec, limits = memory.cache_spec(config, settings), memory.Limits.of(settings, on_gpu)
     total, scratch = gpu_bytes or ANY_GPU_BYTES, memory.gpu_scratch_bytes(config, settings, dp_size)
-    free, cache = total - RUNTIME_BYTES - weights.nbytes, (settings.cache_mb or memory.CPU_CACHE_MB) * memory.MB
-    if on_gpu and not settings.cache_mb:
-        cache = memory.gpu_cache_bytes(config, settings, dp_size, free, total)
+    free = total - RUNTIME_BYTES - weights.nbytes
+    cache = memory.given_cache_bytes(settings, on_gpu) or memory.gpu_cache_bytes(config, settings, dp_size, free, total)
     plan: memory.CachePlan | SetupError
     try:
         if not 0 < cache <= free - scratch:

@@ -81,7 +81,7 @@ class Tiers:
 
     def use(self) -> list[PoolUse]:
         return [
-            PoolUse(leaf, tier, 1 - pool.available / pool.size, 1 - len(pool.free) / pool.size)
+            PoolUse(leaf, tier, pool.used, 1 - len(pool.free) / pool.size)
             for tier, pools in (("device", self.pools), ("host", self.host))
             for leaf, pool in pools.items()
         ]
