@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dsv4.cluster import plan, status, validate
 from dsv4.cluster.bench import command as bench
-from dsv4.cluster.config import parse_config, read_config_file
+from dsv4.cluster.config import file_and_flags, parse_config
 from dsv4.cluster.simulate import command as simulate
 from dsv4.model.config import SetupError
 from dsv4.worker import check
@@ -34,8 +34,8 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    flags = {key: value for key, value in vars(args).items() if value is not None and key not in ("config", "run")}
-    config = parse_config((read_config_file(args.config) if args.config else {}) | flags)
+    flags = {key: value for key, value in vars(args).items() if key not in ("config", "run")}
+    config = parse_config(file_and_flags(args.config, flags))
 
     from dsv4.cluster.launch import serve  # slow to import, so after the config is known to be good
 

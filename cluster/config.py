@@ -159,6 +159,11 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return config_keys(read_yaml(path))
 
 
+def file_and_flags(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's keys, under the flags that were given."""
+    return (read_config_file(path) if path else {}) | {key: value for key, value in flags.items() if value is not None}
+
+
 def config_keys(document: dict[str, Any]) -> dict[str, Any]:
     if "applications" not in document:
         return document

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsv4.cluster.config import parse_config, read_config_file
+from dsv4.cluster.config import file_and_flags, parse_config
 from dsv4.model.config import ModelConfig, SetupError, read_json
 from dsv4.model.source import is_on_hub, locate
 
@@ -48,7 +48,7 @@ def tensor_headers(model: str | None, folder: Path) -> dict[str, Header]:
 
 def run(args: argparse.Namespace) -> int:
     flags = {key: getattr(args, key) for key in ("model", "dp_size", "max_model_len", "speculative_tokens")}
-    values = (read_config_file(args.config) if args.config else {}) | {k: v for k, v in flags.items() if v is not None}
+    values = file_and_flags(args.config, flags)
     config, total = parse_config(values | {"device": "cuda"}), gpu_bytes(args.gpu)
     model: ModelConfig = config.check_model(folder := locate(config.model, weights=False))
 

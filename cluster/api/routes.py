@@ -153,10 +153,13 @@ class Api:
         names = [name for served, _ in self.fleet.offers() for name in served.names]
         return list(dict.fromkeys(names)) or self.fleet.last_names
 
-    def _check_open(self) -> list[Offer]:
-        """Raise 503 unless a request could be served."""
+    def _check_not_draining(self) -> None:
         if self._draining:
             raise ApiError(503, "the server is shutting down")
+
+    def _check_open(self) -> list[Offer]:
+        """Raise 503 unless a request could be served."""
+        self._check_not_draining()
         if not (offers := self.fleet.offers()):
             raise unavailable()
         return offers
@@ -181,8 +184,7 @@ class Api:
                 for request in draws:
                     if job.size:
                         await asyncio.sleep(0)
-                    if self._draining:
-                        raise ApiError(503, "the server is shutting down")
+                    self._check_not_draining()
                     self.fleet.submit(job, request, own, served.model)
         except BaseException:
             job.close()

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from servers import until
 
 from dsv4.cluster import wire
 from dsv4.cluster.config import Config
@@ -24,12 +25,6 @@ def hello(name, group=None, rank=0, size=1):
 def submit(fleet, request):
     fleet.submit(job := Job(), request, Hashes(request.prompt))
     return job
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 def test_links_need_the_secret_resync_and_free_what_a_lost_peer_asked_for(monkeypatch):

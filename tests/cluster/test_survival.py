@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from harness import DATA
+from servers import until
 
 from dsv4.cluster import wire
 from dsv4.cluster.config import Config
@@ -23,13 +24,6 @@ BEAT = 0.02
 def quick_beats(monkeypatch):
     monkeypatch.setattr(wire, "HEARTBEAT_SECONDS", BEAT)
     monkeypatch.setattr("dsv4.cluster.fleet.DISCOVERY_SECONDS", BEAT)
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not (value := condition()):
-            await asyncio.sleep(0.005)
-    return value
 
 
 class Rank(LinkServer):

@@ -1,5 +1,6 @@
 """Runs `dsv4 serve` as an operator would, and talks to it."""
 
+import asyncio
 import json
 import os
 import re
@@ -27,6 +28,13 @@ def wait_for(condition, seconds=60, pause=0.05):
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(pause)
+    return value
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not (value := condition()):
+            await asyncio.sleep(0.005)
     return value
 
 
