@@ -36,14 +36,15 @@ def fitting_builds(target, precision):
 
 
 @pytest.mark.parametrize(
-    ("precision", "models"),
+    ("precision", "models", "variants"),
     [
-        ("native", "flash"),
-        pytest.param("native", "pro", marks=pytest.mark.slow),
-        pytest.param("base", "flash pro", marks=pytest.mark.slow),
+        ("native", "flash", "first"),
+        pytest.param("native", "flash pro", "all", marks=pytest.mark.slow),
+        pytest.param("base", "flash pro", "all", marks=pytest.mark.slow),
     ],
 )
-def test_hopper_uses_wgmma_and_spills_nothing(precision, models, monkeypatch):
+def test_hopper_uses_wgmma_and_spills_nothing(precision, models, variants, monkeypatch):
+    monkeypatch.setenv("VARIANTS", variants)
     monkeypatch.setenv("MODELS", models)
     built = fitting_builds("sm_90", precision)
     assert not [each for each in built if each["stack"]]

@@ -130,7 +130,8 @@ def fill_rows(store, rows):
     data, form = store.data, store.format
     for offset, size in ((0, form.value_bytes), (64 * form.value_bytes, form.scale_bytes)):
         if size:
-            data[:, offset : offset + 64 * size].unflatten(1, (64, size))[rows // 64, rows % 64] = 0xFF
+            part = data[:, offset : offset + 64 * size].view(torch.int32)  # bytes are much slower to scatter
+            part.unflatten(1, (64, -1))[rows // 64, rows % 64] = -1
 
 
 class Session:

@@ -11,6 +11,9 @@ import torch.distributed as dist
 
 from dsv4.worker.group import Group
 
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["dsv4.worker.engine", "dsv4.kernels.cpu"])  # seconds that each rank would spend
+
 
 def _rank(function, rank, size, folder, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -23,7 +26,7 @@ def _rank(function, rank, size, folder, args):
 
 def on_ranks(size, function, *args, timeout=300):
     """Each rank's result. A hang is a TimeoutError."""
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(size) as pool:
+    with tempfile.TemporaryDirectory() as folder, PROCESSES.Pool(size) as pool:
         jobs = [pool.apply_async(_rank, (function, rank, size, Path(folder), args)) for rank in range(size)]
         for _ in range(timeout * 10):
             for job in jobs:

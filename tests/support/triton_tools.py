@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -65,7 +65,10 @@ def intercepted_launches() -> Iterator[list[Launch]]:
 
 @contextmanager
 def quick_interpreter() -> Iterator[None]:
-    """Call a kernel's helpers without patching `triton.language` anew, where the interpreter spends most time."""
+    """Spare the interpreter work that changes no result.
+
+    It would patch `triton.language` anew at each call of a helper, and compute overflow checks that it drops.
+    """
     patch_language, launch, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
 
     def run(kernel, *args, **options):
@@ -78,7 +81,11 @@ def quick_interpreter() -> Iterator[None]:
             patch_language(helper.fn)
         return helper.rewrite()(*args, **options)
 
-    with mock.patch.multiple(interpreter.InterpretedFunction, run=run, __call__=call):
+    builder = interpreter.interpreter_builder
+    with (
+        mock.patch.multiple(interpreter.InterpretedFunction, run=run, __call__=call),
+        mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug)),
+    ):
         yield
 
 

@@ -48,7 +48,7 @@ def test_native_precision_errs_no_more_than_the_reference_does(mini, formats):
     assert 1e-3 < sum(errors) / len(errors) <= CASES["len-900"]["reference_native_error"]
 
 
-@pytest.mark.parametrize("topk", [32, 12])
+@pytest.mark.parametrize("topk", [pytest.param(32, marks=pytest.mark.slow), 12])
 def test_prompts_around_the_indexers_reach(mini, tmp_path, topk):
     folder = shutil.copytree(mini, tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(MINI | {"index_topk": topk}))
