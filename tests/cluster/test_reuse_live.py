@@ -58,6 +58,7 @@ def test_a_flush_shows_at_once_and_explains_the_miss(server):
     assert again["missed"] == {"history_evicted": 384, "resume_point_missing": 0, "placed_elsewhere": 0}
 
 
+@pytest.mark.slow
 def test_predictions_hold_across_a_restart(server):
     home = ask(server, prompt(500))["worker"]
     os.kill(next(worker["pid"] for worker in server.workers() if worker["id"] == home), signal.SIGKILL)

@@ -88,6 +88,7 @@ def test_wrong_raising_and_dying_kernels_are_named_and_the_rest_still_run(tmp_pa
     assert sound["fault"] is None
 
 
+@pytest.mark.slow
 def test_a_wrong_model_and_a_stale_replay_fail(tmp_path):
     done, rows = check(tmp_path, "replay native", "parity_cold", "parity_prompt", plant=BAD_MODEL)
     assert done.returncode == 1
@@ -97,6 +98,7 @@ def test_a_wrong_model_and_a_stale_replay_fail(tmp_path):
     assert "mean error" in rows["parity_prompt native"]["fault"]
 
 
+@pytest.mark.slow
 def test_a_replay_that_runs_eagerly_fails(tmp_path):
     done, rows = check(tmp_path, "replay float32", plant=NO_REPLAY)
     assert done.returncode == 1 and "ops from Python" in rows["replay float32"]["fault"]
