@@ -18,8 +18,6 @@ from servers import DSV4, Server, events, is_alive, wait_for
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
 SPECULATING = [f"--dp-size 2 --speculative-tokens {drafts}" for drafts in (1, 3)]
-# With -DD, the traced command keeps its process id, and the tracer is out of reach of its signals.
-STRACE = "strace -DD -f --seccomp-bpf -e trace=connect,sendto,sendmsg,sendmmsg -s 0"
 FIXED = {"speculation": "fixed"}  # or random weights would soon stop drafting
 
 
@@ -45,10 +43,8 @@ def install_outside_the_checkout(folder, source):
 @pytest.mark.parametrize(
     ("source", "number"), [("wheel", signal.SIGTERM), pytest.param("git", signal.SIGINT, marks=pytest.mark.slow)]
 )
-def test_the_installed_demo_answers_drains_leaves_no_process_and_contacts_nothing_outside(tmp_path, source, number):
-    trace = tmp_path / "trace"
-    tracer = [*STRACE.split(), "-o", trace] if shutil.which("strace") else []
-    with Server(command=[*tracer, install_outside_the_checkout(tmp_path, source)]) as server:
+def test_the_installed_demo_answers_then_drains_and_leaves_no_process(tmp_path, source, number):
+    with Server(command=[install_outside_the_checkout(tmp_path, source)]) as server:
         assert "a toy" in server.log and len(server.workers()) == 2
         curl = re.search(r"curl .*", server.log)[0]
         assert "I am a tiny DeepSeek-V4" in subprocess.check_output(curl, shell=True, text=True)
@@ -67,8 +63,16 @@ def test_the_installed_demo_answers_drains_leaves_no_process_and_contacts_nothin
         assert events(stream)[-1]["usage"]["completion_tokens"] == 600
         assert server.process.wait(60) == 0
         assert not list(filter(is_alive, started))
-    if not tracer:
-        pytest.skip("all passed but the check of contacts, which needs strace")
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_local_cluster_contacts_nothing_outside(tmp_path):
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s", "0", "-o", trace]
+    with Server("--dp-size", 2, command=[*strace, DSV4]) as server:
+        server.complete("Hello")
+        psutil.Process(server.process.pid).children()[0].terminate()
+        server.process.wait(60)
     peers = set(re.findall(r'port=htons\((\d+)\)[^}]*?"([0-9a-f.:]+)"', trace.read_text()))
     assert len(peers) > 5
     for port, host in peers:
