@@ -36,16 +36,15 @@ def fitting_builds(target, precision):
 
 
 @pytest.mark.parametrize(
-    ("precision", "models", "variants"),
+    ("precision", "variants"),
     [
-        ("native", "flash", "first"),
-        pytest.param("native", "flash pro", "all", marks=pytest.mark.slow),
-        pytest.param("base", "flash pro", "all", marks=pytest.mark.slow),
+        ("native", "first"),
+        pytest.param("native", "all", marks=pytest.mark.slow),
+        pytest.param("base", "all", marks=pytest.mark.slow),
     ],
 )
-def test_hopper_uses_wgmma_and_spills_nothing(precision, models, variants, monkeypatch):
+def test_hopper_uses_wgmma_and_spills_nothing(precision, variants, monkeypatch):
     monkeypatch.setenv("VARIANTS", variants)
-    monkeypatch.setenv("MODELS", models)
     built = fitting_builds("sm_90", precision)
     assert not [each for each in built if each["stack"]]
     assert not [each for each in built if each["kernel"] in MULTIPLYING and "wgmma" not in each["matrix"]]

@@ -3,7 +3,7 @@
     python tests/support/kernel_builds.py TARGET PRECISION [CASE ...]
 
 Run it without TRITON_INTERPRET. The target "warm" compiles nothing, and lists the variants that a warm-up misses.
-MODELS=flash leaves out Pro, and VARIANTS=first compiles each kernel once.
+VARIANTS=first compiles each kernel once.
 """
 
 import json
@@ -22,7 +22,6 @@ from dsv4.kernels.gpu import tiles
 from dsv4.kernels.seeded import EXACT, FLASH, NATIVE, PRO, Chunk, Operands, Setting, decoding
 
 PRECISIONS = {"native": NATIVE, "float32": EXACT, "base": replace(NATIVE, experts="fp8", kv="bf16", index="index_fp8")}
-MODELS = [{"flash": FLASH, "pro": PRO}[name] for name in os.environ.get("MODELS", "flash pro").split()]
 EVERY_VARIANT = os.environ.get("VARIANTS") != "first"
 LONGEST = 1 << 20
 SERVING = (decoding(2, LONGEST), decoding(256, 8192), (Chunk(LONGEST - 8192, LONGEST),))
@@ -40,7 +39,7 @@ def launches(names: Iterable[str], settings: Iterable[Setting]) -> Iterator[tupl
 
 def build(target: str, precision: str, names: Iterable[str]) -> Iterator[dict]:
     compiler, built = Compiler(TARGETS[target][0]), set()
-    settings = [Setting(shapes, PRECISIONS[precision], chunks) for shapes in MODELS for chunks in SERVING]
+    settings = [Setting(shapes, PRECISIONS[precision], chunks) for shapes in (FLASH, PRO) for chunks in SERVING]
     with mock.patch.object(tiles, "shared_bytes", lambda device: TARGETS[target][1]):
         for name, launch in launches(names, settings):
             assert max(launch.grid[1:], default=0) < 1 << 16, launch
